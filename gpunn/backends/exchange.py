@@ -1,0 +1,70 @@
+"""Arrays from other libraries come in, and results go back as the same kind."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from gpunn.backends.operations import Array
+
+DLPACK_GPU_TYPES = (2, 13)  # kDLCUDA, kDLCUDAManaged
+
+
+def on_gpu(x: Any) -> bool:
+    """Whether `x` is a CuPy array. This never imports CuPy."""
+    cupy = sys.modules.get("cupy")
+    return cupy is not None and isinstance(x, cupy.ndarray)
+
+
+def adopt(x: Any) -> Array:
+    """`x` as a NumPy or CuPy array, sharing its memory where it has any."""
+    if type(x) is np.ndarray or on_gpu(x):
+        return x
+    if isinstance(x, Iterator):
+        raise ValueError("a generator can be read only once; collect it first, as in np.array(list(rows))")
+    if isinstance(x, np.ma.MaskedArray) and np.ma.is_masked(x):
+        raise ValueError("the array has masked values; fill them first, as in x.filled(0)")
+    if hasattr(x, "toarray"):
+        raise ValueError("a sparse matrix cannot be used here; pass x.toarray()")
+    if not _is_foreign(x):
+        return np.asarray(x)
+    if getattr(x, "requires_grad", False):
+        x = x.detach()
+    if x.__dlpack_device__()[0] not in DLPACK_GPU_TYPES:
+        return np.from_dlpack(x)
+    try:
+        import cupy
+    except ImportError as error:
+        raise ValueError(
+            "reading a GPU array needs CuPy; install it, or move the array to the CPU"
+        ) from error
+    return cupy.from_dlpack(x)
+
+
+def to_host(x: Array) -> np.ndarray:
+    return x.get() if on_gpu(x) else x
+
+
+def like(result: Array, original: Any) -> Any:
+    """`result` as the kind of array that `original` is, and on its device."""
+    if not _is_foreign(original):
+        return to_host(result)
+    source = adopt(original)
+    if on_gpu(source):
+        with source.device:
+            result = sys.modules["cupy"].asarray(result)
+    else:
+        result = to_host(result)
+    if source is original:
+        return result
+    if hasattr(original, "__array_namespace__"):
+        library = original.__array_namespace__()
+    else:
+        # The last base before `object` belongs to the library itself, even for a user's subclass.
+        library = sys.modules[type(original).__mro__[-2].__module__.partition(".")[0]]
+    return library.from_dlpack(result) if hasattr(library, "from_dlpack") else result
+
+
+def _is_foreign(x: Any) -> bool:
+    return hasattr(x, "__dlpack__") and not isinstance(x, np.ndarray)

@@ -1,0 +1,146 @@
+"""What every backend provides: a `Backend` for arrays, and an `Engine` for each network."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+
+from gpunn.architecture import Architecture
+from gpunn.backends.exchange import adopt, to_host
+from gpunn.backends.operations import Array, Dataset, Job, Program, Scaling, make_steps
+from gpunn.expression import Formula
+from gpunn.formulas.activations import SIGMOID
+from gpunn.formulas.updates import RULES, Rule
+
+CHECK_ELEMENTS = 1 << 22
+
+
+class Backend(ABC):
+    """One device and its array library. The defaults here are NumPy's."""
+
+    name: str
+    description: str
+    xp: Any = np
+
+    def __repr__(self) -> str:
+        return f"<gpunn backend {self.name!r}: {self.description}>"
+
+    def activate(self) -> AbstractContextManager[Any]:
+        """A context in which `xp` works on this backend's device, and lack of its memory is explained."""
+        return nullcontext()
+
+    def asarray(self, x: Any, dtype: Any = None) -> Array:
+        """`x` as a C-contiguous array on this device, without a copy where it already is one."""
+        array = np.asarray(to_host(adopt(x)), dtype, order="C")
+        return array if array.flags.aligned else array.copy()
+
+    def to_numpy(self, x: Any) -> np.ndarray:
+        return to_host(adopt(x))
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait until the device has finished its work."""
+
+    def evaluate(self, formula: Formula, *inputs: Any) -> tuple[Array, ...]:
+        """Apply a formula elementwise. The first input is an array; the rest match it or are scalars."""
+        return formula(*inputs)
+
+    def sigmoid(self, z: Array, out: Array, prime: bool) -> None:
+        """Write σ(z), or σ′(z), into `out`. Both are C-contiguous, of one float type, the same or apart."""
+        out[...] = self.evaluate(SIGMOID.slope if prime else SIGMOID.value, z)[0]
+
+    def largest_magnitude(self, x: Array) -> float:
+        """max |x| over a C-contiguous, non-empty float array; NaN or inf if it holds a NaN."""
+        with self.activate():
+            return float(self.xp.maximum(x.max(), -x.min()))
+
+    def refuse_non_finite(self, x: Array, dtype: np.dtype, name: str = "X") -> None:
+        """Raise, naming the place, if the matrix `x` holds a value that is not finite in `dtype`."""
+        limit = min(float(np.finfo(dtype).max), float(np.finfo(x.dtype).max)) if x.dtype.kind == "f" else None
+        if limit is None or x.size == 0 or self.largest_magnitude(x) <= limit:
+            return
+        rows = max(1, CHECK_ELEMENTS // x.shape[1])
+        for start in range(0, len(x), rows):
+            block = self.to_numpy(x[start : start + rows])
+            bad = ~(np.abs(block) <= limit)
+            if bad.any():
+                row, column = divmod(int(bad.argmax()), x.shape[1])
+                value = block[row, column]
+                cause = (
+                    f", too large for {dtype.name}; rescale it" if np.isfinite(value) else "; fill or drop it"
+                )
+                raise ValueError(f"{name} has {value} in row {start + row}, column {column}{cause}")
+
+    @abstractmethod
+    def engine(self, architecture: Architecture) -> Engine:
+        """A new engine whose parameters are all zero."""
+
+    def run_many(self, work: Sequence[tuple[Engine, Job]]) -> list[np.ndarray]:
+        """`engine.run(job)` for distinct engines of one architecture, at once where the device can."""
+        return [engine.run(job) for engine, job in work]
+
+
+class Engine(ABC):
+    """One network's numbers on a device, and the means to run programs on them.
+
+    `parameters`, `moments` and `gradient` are vectors in the engine's own layout, which may hold zeros as
+    padding. They are changed only in place, because prepared programs hold their addresses. Programs that
+    change none of them may run from several threads at once.
+    """
+
+    chunk_rows: int  # the best number of rows for a step that only evaluates
+    max_rows: int  # the most rows in one step; a larger batch is accumulated in parts
+    # Cautious speeds, from which training sizes its slices so that Ctrl-C is heard.
+    flops_per_second: float
+    seconds_per_operation: float
+
+    def __init__(self, backend: Backend, architecture: Architecture, size: int) -> None:
+        self.backend = backend
+        self.architecture = architecture
+        self.size = size
+        self.parameters = self.new_vector()
+        self.rule = RULES["descent"]
+        self.moments: list[Array] = []
+        self._gradient: Array | None = None
+
+    def new_vector(self) -> Array:
+        with self.backend.activate():
+            return self.backend.xp.zeros(self.size, self.architecture.dtype)
+
+    @property
+    def gradient(self) -> Array:
+        if self._gradient is None:
+            self._gradient = self.new_vector()
+        return self._gradient
+
+    def use_rule(self, rule: Rule) -> None:
+        """Switch to another update rule, with its moments at zero."""
+        self.moments = [self.new_vector() for _ in range(rule.moments)]
+        self.rule = rule
+
+    def read(self, vector: Array) -> np.ndarray:
+        """A host copy of one of the engine's vectors, in the standard order of `Architecture.split`."""
+        return self.backend.to_numpy(vector).copy()
+
+    def write(self, vector: Array, values: np.ndarray) -> None:
+        """The inverse of `read`."""
+        with self.backend.activate():
+            vector[...] = self.backend.asarray(values, vector.dtype)
+
+    @abstractmethod
+    def run(self, job: Job) -> np.ndarray:
+        """Run the job to its end, and return each step's loss as float64 on the host."""
+
+    def forward(self, program: Program, x: Array, scaling: Scaling | None) -> Array:
+        """The outputs for `x`, refusing values that are not finite. Engines may fuse the check."""
+        self.backend.refuse_non_finite(x, x.dtype if scaling else self.architecture.dtype)
+        with self.backend.activate():
+            out = self.backend.xp.empty((len(x), self.architecture.sizes[-1]), self.architecture.dtype)
+        if len(x):
+            self.run(
+                Job(program, Dataset(x, scaling=scaling), make_steps(0, len(x), self.chunk_rows), out=out)
+            )
+        return out

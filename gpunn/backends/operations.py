@@ -1,0 +1,106 @@
+"""The language between the mathematics and the backends: operations, their data and their steps."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Array = Any  # a NumPy or CuPy array
+
+# Gather converts these as it reads them, so such data is used where it lies.
+STORED_TYPES = (np.dtype("float32"), np.dtype("float64"), np.dtype("uint8"))
+
+
+class Kind(IntEnum):
+    """The operations. `gpunn.backends.plain` defines each one's exact result; L is the last layer."""
+
+    GATHER = 0  # A_0 = the step's rows of x, scaled and converted
+    FORWARD = 1  # Z = A_(l-1) Wᵀ + b. Below L also A_l = f(Z) and S_l = f′(Z), both times the dropout mask
+    OUTPUT = 2  # the step's rows of `out` = the output activation of Z_L
+    OUTPUT_ERROR = 3  # BP1: δ_L, times each row's weight and the step's scale; adds the cost to the loss
+    PROPAGATE = 4  # BP2: δ_(l-1) = (δ_l W_l) ⊙ S_(l-1)
+    GRADIENT = 5  # BP3, BP4: G_l = δ_lᵀ A_(l-1) + l2 W_l and Σ_rows δ_l; adds l2/2 Σ W_l² to the loss
+    ACCUMULATE = 6  # as GRADIENT, but added to what the gradient buffer holds
+    CLIP = 7  # makes the updates that follow see a whole gradient no longer than the step's `clip`
+    UPDATE = 8  # W_l, b_l and their moments follow the update rule
+
+
+class Operation(NamedTuple):
+    kind: Kind
+    layer: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """The operations of one step. Hashed by identity, so backends can cheaply key what they prepare on it.
+
+    What a GRADIENT leaves in the gradient buffer is defined only until the UPDATE of its layer, so a backend
+    may fuse the two.
+    """
+
+    operations: tuple[Operation, ...]
+
+    def has(self, kind: Kind) -> bool:
+        return any(operation.kind == kind for operation in self.operations)
+
+
+# All that varies from step to step is data, so changing it recompiles and recaptures nothing.
+STEP = np.dtype(
+    [
+        ("start", "i8"),  # the batch is order[start : start + rows]
+        ("rows", "i8"),
+        ("key", "i8"),  # 32 bits that choose the dropout masks
+        ("drop_below", "i8"),  # a hidden unit is dropped when its 32 random bits are below this
+        ("keep_scale", "f8"),  # the factor on the others; read only if drop_below > 0
+        ("scale", "f8"),  # the factor on each row's cost and error: 1/m for a mean
+        ("l2", "f8"),  # λ/n
+        ("clip", "f8"),
+        ("rate", "f8"),  # this and the rest are the update rule's inputs
+        ("decay", "f8"),  # for weights; biases take 0
+        ("c0", "f8"),
+        ("c1", "f8"),
+        ("c2", "f8"),
+    ]
+)
+
+
+def make_steps(start: int, stop: int, rows: int, scale: float = 1.0) -> np.ndarray:
+    """Steps that cover positions `start` to `stop` in batches of `rows`, the last one perhaps shorter."""
+    starts = np.arange(start, stop, rows)
+    steps = np.zeros(len(starts), STEP)
+    steps["start"] = starts
+    steps["rows"] = np.minimum(rows, stop - starts)
+    steps["scale"] = scale
+    return steps
+
+
+class Scaling(NamedTuple):
+    """Gather gives (x - shift) * factor, computed in float64 and then cast. Both are float64, (n_in,)."""
+
+    shift: Array
+    factor: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """Checked, C-contiguous arrays on one backend's device. Backends never write to them."""
+
+    x: Array  # (n, n_in), one of STORED_TYPES
+    labels: Array | None = None  # (n,) int32 class indices, standing for one-hot targets
+    targets: Array | None = None  # (n, n_out) in the network's type, where there are no labels
+    weights: Array | None = None  # (n,) in the network's type
+    scaling: Scaling | None = None
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+
+class Job(NamedTuple):
+    """A program to run once for each of `steps`, in turn."""
+
+    program: Program
+    data: Dataset
+    steps: np.ndarray  # STEP records, on the host
+    order: Array | None = None  # int32 row numbers, on the device; None takes the rows as they lie
+    out: Array | None = None  # (n, n_out) in the network's type, for OUTPUT; indexed by position

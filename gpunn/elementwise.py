@@ -1,0 +1,66 @@
+"""σ and σ′ of whole arrays, by the custom kernel of the device on which the array lies."""
+
+import os
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from gpunn.backends import first_usable, get_backend
+from gpunn.backends.exchange import adopt, like, on_gpu
+from gpunn.backends.interface import Backend
+from gpunn.inputs import as_numbers
+
+FLOATS = (np.dtype("float32"), np.dtype("float64"))
+
+
+def sigmoid(z: Any, out: Any = None) -> Any:
+    """σ(z) = 1 / (1 + e^-z), within 4 ulp, as the kind of array that `z` is.
+
+    float32 and float16 give float32; other types give float64. `out` may be `z` itself.
+    """
+    return _apply(z, out, False)
+
+
+def sigmoid_prime(z: Any, out: Any = None) -> Any:
+    """σ′(z) = σ(z) (1 - σ(z)), within 8 ulp, tails included. Otherwise as `sigmoid`."""
+    return _apply(z, out, True)
+
+
+@cache
+def _host_backend() -> Backend:
+    no_compiler = os.environ.get("GPUNN_DEVICE", "").strip().lower() == "numpy"
+    return first_usable(("numpy",) if no_compiler else ("cpu", "numpy"))
+
+
+def _apply(z: Any, out: Any, prime: bool) -> Any:
+    values = as_numbers(z, "z")
+    backend = get_backend(f"cupy:{values.device.id}") if on_gpu(values) else _host_backend()
+    dtype = FLOATS[0] if values.dtype.kind == "f" and values.itemsize <= 4 else FLOATS[1]
+    with backend.activate():
+        source = backend.asarray(values, dtype)
+        target = None if out is None else _checked_target(out, source)
+        direct = (
+            target is not None
+            and target.flags.c_contiguous
+            and target.dtype == dtype
+            and (target is source or not backend.xp.may_share_memory(target, source))
+        )
+        result: Any = target if direct else backend.xp.empty(source.shape, dtype)
+        backend.sigmoid(source, result, prime)
+        if target is None:
+            return like(result, z) if result.ndim or hasattr(z, "__dlpack__") else result[()]
+        if not direct:
+            target[...] = result
+    return out
+
+
+def _checked_target(out: Any, source: Any) -> Any:
+    target = adopt(out) if hasattr(out, "__dlpack__") else None
+    if target is None or on_gpu(target) != on_gpu(source) or target.device != source.device:
+        raise ValueError("out must be an array on the same device as z")
+    if target.shape != source.shape or target.dtype.kind != "f":
+        raise ValueError(f"out is {target.dtype} {target.shape}; it must be a float array of {source.shape}")
+    if not on_gpu(target) and not target.flags.writeable:
+        raise ValueError("out is read-only; pass a writable array, or none")
+    return target

@@ -1,0 +1,1 @@
+"""Every activation, cost and update rule, each written once for all backends."""

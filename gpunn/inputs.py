@@ -1,0 +1,129 @@
+"""Checking a user's arrays against a network, and placing them on its device."""
+
+from typing import Any
+
+import numpy as np
+
+from gpunn.architecture import Architecture
+from gpunn.backends.exchange import adopt, on_gpu
+from gpunn.backends.interface import Backend
+from gpunn.backends.operations import STORED_TYPES, Array, Dataset, Scaling
+
+MAX_ROWS = 2**31 - 1
+SOFTMAX_SUM_TOLERANCE = 1e-3
+
+
+def as_numbers(values: Any, name: str) -> Array:
+    """`values` as a NumPy or CuPy array of real numbers, wherever it lies."""
+    try:
+        array = adopt(values)
+        if array.dtype.kind == "O":
+            array = array.astype(np.float64)
+    except (TypeError, ValueError, BufferError, RuntimeError) as error:
+        raise ValueError(f"{name} is not a rectangular array of numbers: {error}") from error
+    if array.dtype.kind not in "buif":
+        raise ValueError(f"{name} holds {array.dtype} values; encode them as real numbers")
+    return array
+
+
+def as_features(X: Any, backend: Backend, architecture: Architecture) -> Array:
+    """`X` as an (n, n_in) matrix on the device. Its values are not yet checked."""
+    x, width = as_numbers(X, "X"), architecture.sizes[0]
+    if x.shape == (0,):
+        x = x.reshape(0, width)
+    if x.ndim < 2 or np.prod(x.shape[1:]) != width:
+        hint = "; for one sample pass X[None]" if x.shape == (width,) else ""
+        raise ValueError(f"X has shape {x.shape}, but the network takes rows of {width}: (n, {width}){hint}")
+    if len(x) > MAX_ROWS:
+        raise ValueError(f"X has {len(x):,} rows and the limit is {MAX_ROWS:,}; pass it in parts")
+    if x.dtype in STORED_TYPES:
+        stored = x.dtype
+    else:  # the narrowest stored type that loses nothing
+        stored = np.dtype("uint8" if x.dtype.kind == "b" else "float32" if x.itemsize <= 2 else "float64")
+    x = backend.asarray(x, stored)
+    return x if x.ndim == 2 else x.reshape(len(x), width)
+
+
+def make_dataset(
+    backend: Backend,
+    architecture: Architecture,
+    X: Any,
+    y: Any,
+    sample_weight: Any = None,
+    scaling: Scaling | None = None,
+) -> Dataset:
+    """Check everything that a cost or a gradient reads. `scaling` is already on the device."""
+    with backend.activate():
+        x = as_features(X, backend, architecture)
+        if len(x) == 0:
+            raise ValueError("X has no rows; give at least one")
+        y = _one_for_each_row(y, "y", len(x), backend)
+        labels = targets = weights = None
+        if architecture.sizes[-1] > 1 and y.shape[1:] in ((), (1,)):
+            labels = _labels(y.reshape(-1), architecture.sizes[-1], backend)
+        else:
+            targets = _targets(y.reshape(-1, 1) if y.ndim == 1 else y, architecture, backend)
+        if sample_weight is not None:
+            weights = _weights(_one_for_each_row(sample_weight, "sample_weight", len(x), backend))
+            weights = backend.asarray(weights, architecture.dtype)
+        backend.refuse_non_finite(x, x.dtype if scaling else architecture.dtype)
+    return Dataset(x, labels, targets, weights, scaling)
+
+
+def _one_for_each_row(values: Any, name: str, rows: int, backend: Backend) -> Array:
+    array = as_numbers(values, name)
+    if array.ndim == 0:
+        raise ValueError(f"{name} is {values!r}; give one entry for each of the {rows} rows of X")
+    if len(array) != rows:
+        raise ValueError(
+            f"X has {rows} rows but {name} has {len(array)}, so row {min(rows, len(array))} has no partner; "
+            "give them the same length"
+        )
+    return backend.asarray(array) if on_gpu(array) else array
+
+
+def _require(valid: Array, values: Array, name: str, expected: str) -> None:
+    if not bool(valid.all()):
+        row = int(valid.argmin()) // (valid.size // len(valid))
+        raise ValueError(f"{name} has {values[row].tolist()} in row {row}; {expected}")
+
+
+def _labels(y: Array, classes: int, backend: Backend) -> Array:
+    valid = (y >= 0) & (y < classes)
+    if y.dtype.kind == "f":
+        valid &= y == y.round()
+    _require(valid, y, "y", f"with {classes} outputs a label is a whole number from 0 to {classes - 1}")
+    return backend.asarray(y, np.int32)
+
+
+def _targets(y: Array, architecture: Architecture, backend: Backend) -> Array:
+    head, outputs = architecture.head, architecture.sizes[-1]
+    if y.shape[1:] != (outputs,):
+        raise ValueError(f"y has shape {y.shape}; give (n, {outputs}) targets, or (n,) class indices")
+    y = backend.asarray(y, y.dtype if y.dtype == architecture.dtype else np.float64)
+    backend.refuse_non_finite(y, architecture.dtype, "y")
+    if head.loss == "cross_entropy":
+        advice = "cross-entropy needs targets from 0 to 1 (for other numbers use output='identity')"
+        _require((y >= 0) & (y <= 1), y, "y", advice)
+    if head.softmax:
+        advice = "softmax targets must sum to 1 (for independent labels use output='sigmoid')"
+        _require(abs(y.sum(axis=1) - 1) <= SOFTMAX_SUM_TOLERANCE, y, "y", advice)
+    return backend.asarray(y, architecture.dtype)
+
+
+def _weights(weights: Array) -> Array:
+    """Only the ratios of weights matter, so they are stored with a mean of 1."""
+    if weights.ndim != 1:
+        raise ValueError(f"sample_weight has shape {weights.shape}; give one number for each row")
+    weights = weights.astype(np.float64)
+    _require(
+        (weights >= 0) & (weights < np.inf),
+        weights,
+        "sample_weight",
+        "weights must be finite and not negative",
+    )
+    largest = float(weights.max())
+    if largest == 0:
+        raise ValueError("every sample_weight is zero; give at least one row a positive weight")
+    weights /= largest
+    return weights / weights.mean()

@@ -1,0 +1,334 @@
+"""`Network`: the exact mathematics, on any device. It never rescales or guesses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from gpunn import evaluation, propagation, storage
+from gpunn.architecture import Architecture
+from gpunn.backends import get_backend
+from gpunn.backends.exchange import like
+from gpunn.backends.interface import Backend, Engine
+from gpunn.backends.operations import Array, Dataset, Scaling
+from gpunn.diagnostics import Diagnosis, diagnose
+from gpunn.errors import BackendUnavailableError, check_choice, check_integer, check_number
+from gpunn.formulas.activations import Activation
+from gpunn.formulas.updates import RULES
+from gpunn.initialization import initial_parameters
+from gpunn.inputs import as_features, make_dataset
+from gpunn.optimizers import Adam, Curve, Optimizer, Schedule
+from gpunn.parameters import Parameters
+from gpunn.storage import Contents, PathLike
+from gpunn.training import Progress, Settings, Trainer
+
+
+@dataclass
+class History:
+    """One value for each epoch. `loss` is the running mean over the epoch's batches, L2 included.
+
+    The validation lists are empty without a validation set. `val_loss` has no L2 term, and `val_accuracy`
+    is NaN where the targets are not classes.
+    """
+
+    loss: list[float] = field(default_factory=list)
+    val_loss: list[float] = field(default_factory=list)
+    val_accuracy: list[float] = field(default_factory=list)
+
+    def add_epoch(self, loss: float, engine: Engine, validation: Dataset | None) -> None:
+        if validation is not None:
+            cost, outputs = evaluation.cost_and_outputs(engine, validation)
+            self.val_accuracy.append(evaluation.accuracy(engine, validation, outputs))
+            self.val_loss.append(cost)
+        self.loss.append(loss)
+
+
+class Network:
+    """A fully connected network.
+
+    Parameters
+    ----------
+    sizes : sequence of int
+        The number of inputs, then the width of each layer.
+    activation : str or Activation
+        For the hidden layers: "sigmoid", "tanh", "relu", "leaky_relu", "identity" or "step".
+    output : str or Activation
+        For the last layer: "softmax", or any activation.
+    loss : {"auto", "cross_entropy", "quadratic"}
+        "auto" is cross-entropy for sigmoid and softmax outputs, and quadratic otherwise.
+    init : {"auto", "normal"}
+        "auto" scales the weights to the activation; "normal" draws weights and biases from N(0, 1).
+    device : str
+        See `get_backend`.
+    dtype : {"float32", "float64"}
+    seed : int
+        Decides the starting weights, the batches and the dropout masks, alike on every device.
+    precision : {"full", "tf32"}
+        "tf32" lets a GPU's tensor cores round the inputs of large products. Other devices compute in full.
+    """
+
+    engine: Engine
+    progress: Progress
+
+    def __init__(
+        self,
+        sizes: Iterable[int],
+        activation: str | Activation = "sigmoid",
+        output: str | Activation = "sigmoid",
+        loss: str = "auto",
+        init: str = "auto",
+        device: str = "auto",
+        dtype: DTypeLike = "float32",
+        seed: int = 0,
+        precision: str = "full",
+    ) -> None:
+        architecture = Architecture.build(sizes, activation, output, loss, dtype, precision)
+        self.progress = Progress(check_integer("seed", seed, least=0))
+        parameters = initial_parameters(architecture, init, self.progress.seed)
+        self.engine = get_backend(device).engine(architecture)
+        self.engine.write(self.engine.parameters, parameters)
+
+    @classmethod
+    def from_weights(cls, weights: Sequence[Any], biases: Sequence[Any], **options: Any) -> Network:
+        """A network with these weights, each (n_out, n_in), and biases. `options` are the constructor's."""
+        return cls._from_parameters(Parameters.from_weights(weights, biases), options)
+
+    @classmethod
+    def from_thetas(cls, thetas: Sequence[Any], **options: Any) -> Network:
+        """A network with these Θ = [b | W], each (n_out, n_in + 1). `options` are the constructor's."""
+        return cls._from_parameters(Parameters.from_thetas(thetas), options)
+
+    @classmethod
+    def _from_parameters(cls, parameters: Parameters, options: dict[str, Any]) -> Network:
+        network = cls(parameters.sizes, **options)
+        network.engine.write(network.engine.parameters, parameters.to_flat(network.dtype))
+        return network
+
+    def __repr__(self) -> str:
+        a = self.architecture
+        return (
+            f"Network({list(a.sizes)}, activation={a.activation.name!r}, output={a.head.name!r}, "
+            f"loss={a.head.loss!r}, device={self.device!r}, dtype={a.dtype.name!r})"
+        )
+
+    @property
+    def architecture(self) -> Architecture:
+        return self.engine.architecture
+
+    @property
+    def backend(self) -> Backend:
+        return self.engine.backend
+
+    @property
+    def device(self) -> str:
+        return self.backend.name
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return self.architecture.sizes
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.architecture.dtype
+
+    @property
+    def parameters(self) -> Parameters:
+        """A read-only copy of the weights and biases."""
+        return Parameters.from_flat(self.architecture, self.engine.read(self.engine.parameters))
+
+    @property
+    def weights(self) -> list[np.ndarray]:
+        return self.parameters.weights
+
+    @property
+    def biases(self) -> list[np.ndarray]:
+        return self.parameters.biases
+
+    @property
+    def thetas(self) -> list[np.ndarray]:
+        return self.parameters.thetas
+
+    def forward(self, X: Any) -> Any:
+        """The output activations, (n, n_out), as the kind of array that `X` is."""
+        return like(self.outputs(X), X)
+
+    def predict(self, X: Any) -> Any:
+        """Class indices, (n,). With one output, 1 where it exceeds 0.5."""
+        with self.backend.activate():
+            return like(evaluation.classes_of(self.outputs(X)), X)
+
+    def outputs(self, X: Any, scaling: Scaling | None = None) -> Array:
+        """As `forward`, but the result stays on the device."""
+        engine = self.engine
+        x = as_features(X, engine.backend, engine.architecture)
+        return engine.forward(propagation.inference(engine.architecture.depth), x, scaling)
+
+    def dataset(self, X: Any, y: Any, sample_weight: Any = None, scaling: Scaling | None = None) -> Dataset:
+        """Check the data and place it on the device, for `trainer`."""
+        return make_dataset(self.backend, self.architecture, X, y, sample_weight, scaling)
+
+    def cost(self, X: Any, y: Any, l2: float = 0.0, sample_weight: Any = None) -> float:
+        """The mean cost plus (l2 / 2n) Σ w². `y` is class indices from 0, or a matrix of targets."""
+        check_number("l2", l2)
+        data = self.dataset(X, y, sample_weight)
+        squares = sum(float(np.square(w, dtype=np.float64).sum()) for w in self.weights) if l2 else 0.0
+        return evaluation.cost_and_outputs(self.engine, data)[0] + l2 * squares / (2 * len(data))
+
+    def gradients(self, X: Any, y: Any, l2: float = 0.0, sample_weight: Any = None) -> Parameters:
+        """The gradient of `cost`, by backpropagation: `.weights`, `.biases` and `.thetas`."""
+        check_number("l2", l2)
+        _, gradient = evaluation.cost_and_gradient(self.engine, self.dataset(X, y, sample_weight), l2)
+        return Parameters.from_flat(self.architecture, gradient)
+
+    def diagnose(self, X: Any, y: Any) -> Diagnosis:
+        """Each layer's saturated and dead units, and the norms of its gradients."""
+        return diagnose(self.engine, self.dataset(X, y))
+
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        epochs: int = 30,
+        batch_size: int | None = 32,
+        optimizer: Optimizer | None = None,
+        l2: float = 0.0,
+        shuffle: bool = True,
+        validation: tuple[Any, Any] | None = None,
+        *,
+        sample_weight: Any = None,
+        dropout: float = 0.0,
+        clip_norm: float | None = None,
+        schedule: str | Curve = "constant",
+        callback: Callable[[History], bool | None] | None = None,
+    ) -> History:
+        """Train, going on from wherever the last call stopped.
+
+        Parameters
+        ----------
+        X : array of shape (n, n_in)
+        y : array of shape (n,) or (n, n_out)
+            Class indices from 0, or targets. With one output, the target.
+        epochs : int
+        batch_size : int or None
+            None is full-batch descent.
+        optimizer : SGD or Adam, default Adam()
+            Its state is kept between calls until the kind of optimiser changes.
+        l2 : float
+            λ: the cost gains (λ / 2n) Σ w².
+        shuffle : bool
+        validation : (X, y), optional
+            Scored after each epoch.
+        sample_weight : array of shape (n,), optional
+            The cost becomes the weighted mean.
+        dropout : float
+            The share of hidden units left out of each training row.
+        clip_norm : float, optional
+            A longer gradient is shortened to this Euclidean length.
+        schedule : {"constant", "linear", "cosine"} or callable
+            Maps an array of shares of this call's steps, from 0 to 1, to factors on the learning rate.
+        callback : callable, optional
+            Given the history after each epoch. Training stops if it returns True.
+
+        Raises
+        ------
+        DivergenceError
+            If the loss runs away. The weights from before that epoch stay.
+        """
+        plan = Schedule(schedule, self.progress.epoch, check_integer("epochs", epochs, least=0))
+        optimizer = Adam() if optimizer is None else optimizer
+        settings = Settings(batch_size, optimizer, l2, shuffle, dropout, clip_norm, plan)
+        data, held_out = self.dataset(X, y, sample_weight), self.validation_set(validation)
+        trainer, history = self.trainer(data, settings), History()
+        for _ in range(epochs):
+            history.add_epoch(trainer.run_epoch(), self.engine, held_out)
+            if callback and callback(history):
+                break
+        return history
+
+    def trainer(self, data: Dataset, settings: Settings) -> Trainer:
+        """What `fit` loops over, for callers that decide between epochs themselves."""
+        return Trainer(self.engine, self.progress, data, settings)
+
+    def validation_set(self, validation: Any, scaling: Scaling | None = None) -> Dataset | None:
+        if validation is None:
+            return None
+        if not isinstance(validation, tuple | list) or len(validation) != 2:
+            raise ValueError("validation must be a pair, (X, y)")
+        try:
+            return self.dataset(validation[0], validation[1], scaling=scaling)
+        except ValueError as error:
+            raise ValueError(f"in the validation set, {error}") from error
+
+    def to(self, device: str) -> Network:
+        """Move to another device, optimiser state included, and return this network."""
+        self._restore(self.contents(), get_backend(device))
+        return self
+
+    def save(self, path: PathLike) -> None:
+        """Write one file from which `gpunn.load` can serve or go on training."""
+        storage.write(path, "network", self.contents())
+
+    def contents(self) -> Contents:
+        """The whole state, independent of the device."""
+        engine, tensors = self.engine, {}
+        for prefix, vector in _named_vectors(engine):
+            for layer, (weights, biases) in enumerate(self.architecture.split(engine.read(vector)), 1):
+                tensors[f"{prefix}weights.{layer}"], tensors[f"{prefix}biases.{layer}"] = weights, biases
+        header = {
+            "architecture": self.architecture.to_data(),
+            "rule": engine.rule.name,
+            "progress": asdict(self.progress),
+        }
+        return Contents(header, tensors)
+
+    @classmethod
+    def from_contents(cls, contents: Contents, backend: Backend) -> Network:
+        network = cls.__new__(cls)
+        network._restore(contents, backend)
+        return network
+
+    def _restore(self, contents: Contents, backend: Backend) -> None:
+        architecture = Architecture.from_data(contents.header["architecture"])
+        progress = Progress(**contents.header["progress"])
+        progress.check()
+        rule = RULES[check_choice("the update rule", contents.header["rule"], RULES)]
+        # Read before anything is allocated, because a header may claim any size.
+        parameters, *moments = (_flat(contents, prefix, architecture) for prefix in _prefixes(rule.moments))
+        if not np.isfinite(parameters).all():
+            raise ValueError("some weights are not finite")
+        engine = backend.engine(architecture)
+        engine.use_rule(rule)
+        for (_, vector), values in zip(_named_vectors(engine), (parameters, *moments), strict=True):
+            engine.write(vector, values)
+        self.engine, self.progress = engine, progress
+
+    def __getstate__(self) -> tuple[dict[str, Any], dict[str, np.ndarray], str]:
+        return *self.contents(), self.device
+
+    def __setstate__(self, state: tuple[dict[str, Any], dict[str, np.ndarray], str]) -> None:
+        header, tensors, device = state
+        try:
+            backend = get_backend(device)
+        except BackendUnavailableError:  # pickled on a machine that had it
+            backend = get_backend()
+        self._restore(Contents(header, tensors), backend)
+
+
+def _prefixes(moments: int) -> list[str]:
+    return ["", *(f"moment{index + 1}." for index in range(moments))]
+
+
+def _named_vectors(engine: Engine) -> Iterable[tuple[str, Array]]:
+    return zip(_prefixes(len(engine.moments)), (engine.parameters, *engine.moments), strict=True)
+
+
+def _flat(contents: Contents, prefix: str, architecture: Architecture) -> np.ndarray:
+    sizes, parts = architecture.sizes, []
+    for layer in range(1, len(sizes)):
+        for name, shape in (("weights", (sizes[layer], sizes[layer - 1])), ("biases", (sizes[layer],))):
+            parts.append(contents.tensor(f"{prefix}{name}.{layer}", shape, architecture.dtype).ravel())
+    return np.concatenate(parts)

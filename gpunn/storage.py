@@ -1,0 +1,90 @@
+"""The model file: one safetensors file whose `gpunn` metadata entry is JSON. See docs/model-file.md."""
+
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpunn.version import __version__
+
+FORMAT_VERSION = 1
+PathLike = str | os.PathLike[str]
+
+
+class Contents(NamedTuple):
+    """All that is needed to rebuild something: plain JSON data, and named arrays."""
+
+    header: dict[str, Any]
+    tensors: dict[str, np.ndarray]
+
+    def tensor(self, name: str, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+        """The named array, checked against what the header implies."""
+        tensor = self.tensors[name]
+        if tensor.shape != shape or tensor.dtype != dtype:
+            raise ValueError(f"{name} is {tensor.dtype} {tensor.shape}, not {np.dtype(dtype)} {shape}")
+        return tensor
+
+
+def write_atomically(path: PathLike, data: bytes) -> None:
+    """Replace the file at `path` in one step, so that a kill or a full disk leaves the earlier one whole."""
+    target = Path(path).resolve()
+    draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}.tmp")
+    try:
+        with draft.open("xb") as file:
+            if target.exists():
+                shutil.copymode(target, draft)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from error
+    finally:
+        if draft.exists():
+            draft.unlink()
+
+
+def write(path: PathLike, kind: str, contents: Contents) -> None:
+    from safetensors.numpy import save
+
+    header = {"format": FORMAT_VERSION, "written_by": __version__, "kind": kind, **contents.header}
+    # safetensors writes an array's memory as it lies, whatever its strides.
+    tensors = {name: np.ascontiguousarray(tensor) for name, tensor in contents.tensors.items()}
+    write_atomically(path, save(tensors, {"gpunn": json.dumps(header)}))
+
+
+@contextmanager
+def reading(path: PathLike) -> Iterator[Contents]:
+    """Read a model file. What the block finds wrong with the contents is reported with the file's name."""
+    from safetensors import SafetensorError, safe_open
+
+    name = os.fspath(path)
+    Path(path).open("rb").close()  # Python's errors for a missing or unreadable file name it
+    try:
+        with safe_open(name, framework="numpy") as file:
+            header = json.loads((file.metadata() or {})["gpunn"])
+            if header["format"] != FORMAT_VERSION:
+                raise ValueError(
+                    f"it has format {header['format']!r} and this gpunn reads format {FORMAT_VERSION}; "
+                    "upgrade gpunn"
+                )
+            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+        yield Contents(header, tensors)
+    except KeyError as error:
+        raise ValueError(f"{name!r} is not a whole gpunn model file: it has no entry {error}") from error
+    except (
+        SafetensorError,
+        ValueError,
+        TypeError,
+        IndexError,
+        AttributeError,
+        OverflowError,
+        RecursionError,
+    ) as error:
+        raise ValueError(f"{name!r} cannot be read as a gpunn model file: {error}") from error

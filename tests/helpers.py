@@ -1,0 +1,40 @@
+import numpy as np
+
+import gpunn
+from gpunn import math
+
+SOFTPLUS = gpunn.Activation(
+    "softplus", lambda z: math.maximum(z, 0) + math.log1p(math.exp(-abs(z))), math.sigmoid
+)
+TRAINABLE = ["sigmoid", "tanh", "relu", "leaky_relu", "identity", SOFTPLUS]
+HEADS = [("softmax", "cross_entropy"), ("sigmoid", "cross_entropy"), *((a, "quadratic") for a in TRAINABLE)]
+TOLERANCE = {"float32": 2e-5, "float64": 1e-11}
+
+
+def name_of(value):
+    return getattr(value, "name", None)
+
+
+def problem(sizes, rows, seed=0):
+    random = np.random.default_rng(seed)
+    X = random.standard_normal((rows, sizes[0])).astype(np.float32)
+    return X, random.integers(max(2, sizes[-1]), size=rows)
+
+
+def flat(parameters):
+    """Every number of a network, or of its gradients."""
+    return np.concatenate([theta.ravel() for theta in parameters.thetas])
+
+
+def assert_close(actual, expected, tolerance):
+    """Compare relative to the largest expected value. NaN fails."""
+    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    assert actual.shape == expected.shape
+    error = np.abs(actual - expected).max()
+    assert error <= tolerance * np.abs(expected).max(), f"off by {error}, of {np.abs(expected).max()}"
+
+
+def with_reference(sizes, device, dtype="float32", **options):
+    """A network, and the float64 NumPy one with the same weights and seed."""
+    net = gpunn.Network(sizes, device=device, dtype=dtype, **options)
+    return net, gpunn.Network.from_thetas(net.thetas, device="numpy", dtype="float64", **options)
