@@ -1,0 +1,32 @@
+"""The "cpu" backend: NumPy arrays, and kernels compiled for this processor."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from gpunn.architecture import Architecture
+from gpunn.backends.cpu import array_kernels
+from gpunn.backends.cpu.engine import CpuEngine
+from gpunn.backends.cpu.machine import INSTRUCTIONS, PROCESSOR
+from gpunn.backends.cpu.team import core_count, thread_limit
+from gpunn.backends.interface import Backend, Engine
+from gpunn.backends.operations import Job
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+    description = f"{PROCESSOR}, {INSTRUCTIONS}, {core_count()} cores"
+
+    def sigmoid(self, z: np.ndarray, out: np.ndarray, prime: bool) -> None:
+        array_kernels.sigmoid_kernel(z.dtype, prime)(z, out)
+
+    def largest_magnitude(self, x: np.ndarray) -> float:
+        return array_kernels.largest_magnitude_kernel(x.dtype)(x)
+
+    def engine(self, architecture: Architecture) -> Engine:
+        return CpuEngine(self, architecture)
+
+    def run_many(self, work: Sequence[tuple[Engine, Job]]) -> list[np.ndarray]:
+        with ThreadPoolExecutor(thread_limit()) as pool:
+            return list(pool.map(lambda pair: pair[0].run(pair[1]), work))

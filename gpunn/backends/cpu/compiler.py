@@ -1,0 +1,68 @@
+"""Compiling with Numba: once for each machine and version of this package, and then from the disk."""
+
+import hashlib
+import logging
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+import numba
+from numba.core.compiler_lock import global_compiler_lock
+
+from gpunn.backends.cache import cache_folder
+from gpunn.backends.cpu import machine
+from gpunn.backends.operations import STEP
+from gpunn.formulas.dropout import RANDOM_BITS
+
+# Compiled code here never allocates and never raises.
+_OPTIONS = {"error_model": "numpy", "_nrt": False, "boundscheck": False, "no_rewrites": True}
+
+helper = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **_OPTIONS)
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:15]
+
+
+def address_of(function: Callable[..., Any], *argument_types: Any) -> int:
+    """The address of `function` as a C function that returns a double."""
+    return _compile(function, numba.float64(*argument_types), False).address
+
+
+def entry_point(function: Any) -> Callable[..., float]:
+    """`function`, which takes integers and returns a float, as a Python call that releases the GIL."""
+    signature = numba.float64(*[numba.int64] * function.__code__.co_argcount)
+    return _compile(function, signature, True).get_overload(signature)
+
+
+@cache
+def _folder() -> Path:
+    # Numba notices edits only to a function's own file, so all that is compiled in names the folder.
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    target = (machine.TRIPLE, machine.PROCESSOR, sorted(machine.FEATURES), numba.__version__)
+    return cache_folder("cpu-" + digest((sources, STEP, RANDOM_BITS, target)))
+
+
+@cache
+def _announce() -> None:
+    logging.getLogger("gpunn").info("Compiling kernels for this CPU. It takes a few seconds, once.")
+
+
+@global_compiler_lock
+@cache  # also keeps the machine code alive
+def _compile(function: Any, signature: Any, for_python: bool) -> Any:
+    # Numba numbers the variants of one name without a lock, so processes that compile at once could swap
+    # them. Each variant therefore has a name of its own.
+    variant = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
+    variant.__qualname__ = f"{function.__name__}_{digest((function.__qualname__, signature))}"
+    users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_folder())
+    try:
+        if not any(_folder().glob(f"*/*{variant.__qualname__}*.nbc")):
+            _announce()
+        if for_python:
+            return numba.njit(signature, cache=True, nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(variant)
+        return numba.cfunc(signature, cache=True, **_OPTIONS)(variant)
+    finally:
+        numba.config.CACHE_DIR = users_folder

@@ -1,0 +1,52 @@
+"""The compiled loop that runs a table of operations for each step of a job."""
+
+from gpunn.backends.cpu.machine import TILE_ROWS
+from gpunn.backends.cpu.memory import data_of, view
+from gpunn.backends.cpu.processor import flush_denormals, restore_mode
+from gpunn.backends.cpu.table import STEP_STRUCT, operation_struct
+from gpunn.backends.cpu.team import DOUBLES, run_tasks
+from gpunn.backends.operations import STEP, Kind
+
+OPERATION = operation_struct()
+OPERATION_BYTES, STEP_BYTES, CLIP = 8 * len(OPERATION.fields), STEP.itemsize, int(Kind.CLIP)
+# In multiply-adds: the size of task that balances threads well, and the least that is worth handing over.
+TASK_COST, LEAST_TASK_COST = 1 << 20, 1 << 16
+
+
+def replay(
+    team: int, share: int, table: int, steps: int, count: int, losses: int, x: int, shift: int, factor: int,
+    out: int, labels: int, targets: int, row_weights: int, order: int,
+) -> float:  # fmt: skip
+    """Returns the sum of the steps' losses. Each array is given as its `id`, or 0 if it is absent."""
+    job, mode, total = view(table, OPERATION).job, flush_denormals(), 0.0
+    job.x, job.shift, job.factor, job.out = data_of(x), data_of(shift), data_of(factor), data_of(out)
+    job.labels, job.targets = data_of(labels), data_of(targets)
+    job.row_weights, job.order = data_of(row_weights), data_of(order)
+    for index in range(count):
+        step = data_of(steps) + index * STEP_BYTES
+        job.step, job.gradient_squares = view(step, STEP_STRUCT), 0.0
+        job.next_rows = view(step + STEP_BYTES, STEP_STRUCT).rows if index + 1 < count else 0
+        rows, loss, address = job.step.rows, 0.0, table
+        while view(address, OPERATION).kernel:
+            op = view(address, OPERATION)
+            extent = block = op.extent or rows
+            cost = extent * (op.cost + rows * op.cost_per_row)
+            if cost >= 2 * LEAST_TASK_COST:
+                # An even number of tasks, since core counts are even.
+                blocks = (cost // TASK_COST + 1 + (op.panels & 1)) & ~(op.panels & 1)
+                blocks = min(blocks, max(extent // op.least_block, 1 + (op.panels & 1)))
+                block = ((extent - 1) // (blocks * TILE_ROWS) + 1) * TILE_ROWS
+            worth_sharing = cost * op.panels >= 2 * LEAST_TASK_COST
+            result = run_tasks(
+                team if worth_sharing else 0, share, op.kernel, address, op.panels, extent, block
+            )
+            if op.kind == CLIP:
+                job.gradient_squares = result
+            else:
+                loss += result
+            address += OPERATION_BYTES
+        if losses:
+            view(data_of(losses), DOUBLES)[index] = loss
+        total += loss
+    restore_mode(mode)
+    return total

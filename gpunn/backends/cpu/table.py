@@ -1,0 +1,70 @@
+"""The structures through which Python describes a program to compiled code."""
+
+from functools import cache
+from typing import Any
+
+from numba import types
+
+from gpunn.backends.cpu.memory import Pointer, Struct
+from gpunn.backends.operations import STEP
+
+whole = types.int64
+STEP_STRUCT = Struct(
+    **{name: whole if STEP[name].kind == "i" else types.float64 for name in STEP.names or ()}
+)
+
+
+@cache
+def job_struct(real: Any, stored: Any) -> Struct:
+    """What the operations of a running job have in common. An absent array is a null pointer."""
+    return Struct(
+        step=STEP_STRUCT,
+        next_rows=whole,  # of the step after this one; 0 at the end
+        gradient_squares=types.float64,  # what CLIP found
+        x=Pointer(stored),
+        labels=Pointer(types.int32),
+        targets=Pointer(real),
+        row_weights=Pointer(real),
+        order=Pointer(types.int32),
+        shift=Pointer(types.float64),
+        factor=Pointer(types.float64),
+        out=Pointer(real),
+    )
+
+
+@cache
+def operation_struct(real: Any = types.float32, stored: Any = types.float32) -> Struct:
+    """One row of the table: an operation on a layer. Its layout is the same for all types."""
+    reals = Pointer(real)
+    return Struct(
+        kernel=whole,  # 0 ends the table
+        kind=whole,
+        job=job_struct(real, stored),
+        # The work is `panels` times `extent` (0: the step's rows), cut into tasks along the extent.
+        panels=whole,
+        extent=whole,
+        cost=whole,  # of one unit of the extent in one panel, in multiply-adds
+        cost_per_row=whole,  # added to that for each of the step's rows
+        least_block=whole,
+        # The layer. Rows of its input side lie `in_stride` apart, and of its output side `stride`.
+        layer=whole,
+        n_in=whole,
+        n_out=whole,
+        in_stride=whole,
+        stride=whole,
+        a_in=reals,
+        slope_in=reals,
+        delta_in=reals,
+        a=reals,
+        slope=reals,
+        delta=reals,
+        weights=reals,
+        gradient=reals,
+        moment1=reals,
+        moment2=reals,
+        multiply=whole,
+        ending=whole,  # the address of an `Ending`, or 0
+        normalize=whole,  # whether Z must first become log-probabilities
+        scratch=reals,  # `scratch_size` elements for each thread
+        scratch_size=whole,
+    )

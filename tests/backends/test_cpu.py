@@ -1,0 +1,188 @@
+"""What the shared suite's small shapes do not reach: panels, tasks, threads and the compile cache."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+import textwrap
+import tracemalloc
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from threadpoolctl import threadpool_limits
+
+import gpunn
+from gpunn.backends.cpu import machine, team
+from tests.backends.test_suite import OPTIMIZERS
+from tests.helpers import assert_close, flat, problem, with_reference
+
+THREADED = [200, 150, 70, 10]
+
+
+def python(code, **environment):
+    result = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)],
+        env=os.environ | environment,
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+        timeout=300,
+        check=False,
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout + result.stderr
+
+
+def train_threaded(_=None):
+    net = gpunn.Network(THREADED, "relu", "softmax", device="cpu")
+    X, y = problem(THREADED, 700)
+    history = net.fit(X, y, 3, 256, l2=0.1, dropout=0.1, clip_norm=1.0)
+    return history.loss, flat(net).tobytes(), net.forward(X).tobytes()
+
+
+def assert_matches_reference(sizes, rows, batch_size, dtype, **options):
+    net, reference = with_reference(sizes, "cpu", dtype, activation="tanh", output="softmax")
+    X, y = problem(sizes, rows)
+    tolerance = {"float32": 1e-4, "float64": 1e-11}[dtype]
+    assert_close(flat(net.gradients(X, y, 0.1)), flat(reference.gradients(X, y, 0.1)), tolerance)
+    assert_close(*(n.fit(X, y, 1, batch_size, **options).loss for n in (net, reference)), tolerance)
+    assert_close(flat(net), flat(reference), tolerance)
+    assert_close(net.forward(X), reference.forward(X), tolerance)
+
+
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@given(
+    sizes=st.lists(st.integers(2, 200), min_size=2, max_size=5),
+    batch_size=st.integers(1, 300),
+    dtype=st.sampled_from(["float32", "float64"]),
+    optimizer=st.sampled_from(OPTIMIZERS),
+    dropout=st.sampled_from([0, 0.3]),
+    clip_norm=st.sampled_from([None, 0.5]),
+)
+def test_any_shape_matches_the_reference(sizes, batch_size, dtype, **options):
+    assert_matches_reference(sizes, 2 * batch_size + 1, batch_size, dtype, l2=0.1, **options)
+
+
+@pytest.mark.parametrize(("sizes", "rows"), [([2100, 1100, 3], 9), ([9, 5, 3], 5000), ([2, 140_000, 2], 3)])
+def test_sums_longer_than_a_block_and_more_tasks_than_a_wave(sizes, rows):
+    assert_matches_reference(sizes, rows, None, "float64", optimizer=gpunn.SGD(1e-3))
+
+
+def test_the_number_of_threads_changes_no_bit():
+    with threadpool_limits(1):
+        assert team.thread_limit() == 1
+        alone = train_threaded()
+    assert train_threaded() == alone
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(train_threaded, range(6))) == [alone] * 6
+
+
+def test_more_threads_than_cores_change_no_bit():
+    code = """
+        from gpunn.backends.cpu import team
+        team.core_count, team.thread_limit = lambda: 7, lambda: 1
+        from tests.backends.test_cpu import train_threaded
+        alone = train_threaded()
+        team.thread_limit = lambda: 7
+        assert all(train_threaded() == alone for _ in range(5))
+        print(len(team.TEAM._workers), "workers")
+    """
+    assert "6 workers" in python(code)
+
+
+def test_omp_num_threads_is_respected():
+    code = (
+        "import threading, tests.backends.test_cpu as t; t.train_threaded(); print(threading.active_count())"
+    )
+    assert python(code, OMP_NUM_THREADS="1").strip() == "1"
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has no fork")
+def test_training_after_fork():
+    expected = train_threaded()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*fork")  # Python warns of any fork while threads exist
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            assert pool.map_async(train_threaded, range(2)).get(timeout=120) == [expected] * 2
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_threaded_sigmoid_and_search(dtype):
+    z = np.random.default_rng(0).normal(0, 4, 1_000_003).astype(dtype)
+    np.testing.assert_allclose(gpunn.sigmoid(z), 1 / (1 + np.exp(-z)), rtol=8 * np.finfo(dtype).eps)
+    for index in (0, 500_000, -1):
+        spoiled = z.copy()
+        spoiled[index] = -99
+        assert gpunn.get_backend("cpu").largest_magnitude(spoiled) == 99
+        spoiled[index] = np.nan
+        assert np.isnan(gpunn.get_backend("cpu").largest_magnitude(spoiled))
+
+
+def test_the_callers_denormals_survive():
+    train_threaded()
+    assert np.float32(1e-38) / np.float32(100) > 0
+
+
+@pytest.mark.parametrize("stored", [np.uint8, np.float32, np.float64])
+def test_fit_makes_no_second_copy_of_the_data(stored):
+    X, y = np.ones((20_000, 500), stored), np.zeros(20_000, int)
+    net = gpunn.Network([500, 8, 2], device="cpu")
+    net.fit(X[:64], y[:64], 1)
+    tracemalloc.start()
+    net.fit(X, y, 1)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < X.nbytes / 4
+
+
+TRAIN = """
+    import logging, gpunn, numpy as np
+    logging.basicConfig(); logging.getLogger("gpunn").setLevel("INFO")
+    gpunn.Network({sizes}, device="cpu").fit(np.ones((500, {sizes}[0]), "f4"), [0] * 500, 1, {batch_size})
+"""
+
+
+def test_compiling_is_announced_once_and_a_new_shape_compiles_nothing(tmp_path):
+    assert "Compiling" in python(TRAIN.format(sizes=[3, 4, 2], batch_size=2), GPUNN_CACHE_DIR=str(tmp_path))
+    files = sorted(tmp_path.rglob("*"))
+    assert python(TRAIN.format(sizes=[300, 99, 17, 5], batch_size=200), GPUNN_CACHE_DIR=str(tmp_path)) == ""
+    assert sorted(tmp_path.rglob("*")) == files
+
+
+def test_it_works_with_nowhere_to_keep_a_cache(tmp_path):
+    (tmp_path / "a file").touch()
+    code = "import gpunn; print(gpunn.get_backend('cpu').name)"
+    assert python(code, GPUNN_CACHE_DIR=str(tmp_path / "a file" / "cache")).strip() == "cpu"
+
+
+@pytest.mark.skipif(not {"+avx2", "+fma"} <= machine.FEATURES, reason="this processor has no AVX2")
+@pytest.mark.parametrize(("processor", "features"), [("haswell", "+avx,+avx2,+fma"), ("x86-64", "+sse2")])
+def test_narrower_vectors(processor, features):
+    code = """
+        import gpunn, tests.backends.test_cpu as t
+        options = {"l2": 0.1, "dropout": 0.2, "optimizer": gpunn.SGD(0.1)}
+        t.assert_matches_reference([37, 70, 19, 11], 61, 30, "float32", **options)
+        print(gpunn.get_backend("cpu").description)
+    """
+    assert processor in python(code, NUMBA_CPU_NAME=processor, NUMBA_CPU_FEATURES=features)
+
+
+def test_without_numba_auto_falls_back_and_cpu_says_why():
+    code = """
+        import sys, gpunn
+        sys.modules["numba"] = sys.modules["cupy"] = None
+        print(gpunn.get_backend().name, gpunn.sigmoid(0))
+        try:
+            gpunn.get_backend("cpu")
+        except gpunn.BackendUnavailableError as error:
+            print(error.remedy)
+    """
+    output = python(code)
+    assert "numpy 0.5" in output
+    assert "pip install --upgrade numba" in output
+    assert "RuntimeWarning" in output
