@@ -34,6 +34,10 @@ def _host_backend() -> Backend:
 
 
 def _apply(z: Any, out: Any, prime: bool) -> Any:
+    if out is None and type(z) is np.ndarray and z.ndim and z.dtype in FLOATS and z.flags.c_contiguous:
+        out = np.empty(z.shape, z.dtype)  # for a small array, the general checks cost more than σ does
+        _host_backend().sigmoid(z, out, prime)
+        return out
     values = as_numbers(z, "z")
     backend = get_backend(f"cupy:{values.device.id}") if on_gpu(values) else _host_backend()
     dtype = FLOATS[0] if values.dtype.kind == "f" and values.itemsize <= 4 else FLOATS[1]

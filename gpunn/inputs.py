@@ -1,5 +1,6 @@
 """Checking a user's arrays against a network, and placing them on its device."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,7 @@ def as_features(X: Any, backend: Backend, architecture: Architecture) -> Array:
     x, width = as_numbers(X, "X"), architecture.sizes[0]
     if x.shape == (0,):
         x = x.reshape(0, width)
-    if x.ndim < 2 or np.prod(x.shape[1:]) != width:
+    if x.ndim < 2 or math.prod(x.shape[1:]) != width:
         hint = "; for one sample pass X[None]" if x.shape == (width,) else ""
         raise ValueError(f"X has shape {x.shape}, but the network takes rows of {width}: (n, {width}){hint}")
     if len(x) > MAX_ROWS:
