@@ -94,6 +94,11 @@ class Trainer:
 
     def run_epoch(self, on_progress: Callable[[float], None] | None = None) -> float:
         """Finish the current epoch and return its mean loss. `on_progress` hears the share that is done."""
+        self.run_steps(on_progress)
+        return self.end_epoch()
+
+    def run_steps(self, on_progress: Callable[[float], None] | None = None) -> None:
+        """All of `run_epoch` but `end_epoch`, for callers whose own records must change together with it."""
         self.begin_epoch()
         while (job := self.next_job()) is not None:
             if self.batch_size > self.engine.max_rows:
@@ -103,7 +108,6 @@ class Trainer:
                     self.record(job, self.engine.run(job))
             if on_progress:
                 on_progress(self.progress.position / len(self.data))
-        return self.end_epoch()
 
     def begin_epoch(self) -> None:
         random = np.random.default_rng([self.progress.seed, 1, self.progress.epoch])
