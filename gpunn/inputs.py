@@ -58,29 +58,33 @@ def make_dataset(
         x = as_features(X, backend, architecture)
         if len(x) == 0:
             raise ValueError("X has no rows; give at least one")
-        y = _one_for_each_row(y, "y", len(x), backend)
+        y = one_for_each_row(y, "y", len(x), backend)
         labels = targets = weights = None
         if architecture.sizes[-1] > 1 and y.shape[1:] in ((), (1,)):
             labels = _labels(y.reshape(-1), architecture.sizes[-1], backend)
         else:
             targets = _targets(y.reshape(-1, 1) if y.ndim == 1 else y, architecture, backend)
         if sample_weight is not None:
-            weights = _weights(_one_for_each_row(sample_weight, "sample_weight", len(x), backend))
+            weights = relative_weights(one_for_each_row(sample_weight, "sample_weight", len(x), backend))
             weights = backend.asarray(weights, architecture.dtype)
         backend.refuse_non_finite(x, x.dtype if scaling else architecture.dtype)
     return Dataset(x, labels, targets, weights, scaling)
 
 
-def _one_for_each_row(values: Any, name: str, rows: int, backend: Backend) -> Array:
+def one_for_each_row(values: Any, name: str, rows: int, backend: Backend) -> Array:
     array = as_numbers(values, name)
     if array.ndim == 0:
         raise ValueError(f"{name} is {values!r}; give one entry for each of the {rows} rows of X")
-    if len(array) != rows:
+    check_length(name, len(array), rows)
+    return backend.asarray(array) if on_gpu(array) else array
+
+
+def check_length(name: str, length: int, rows: int) -> None:
+    if length != rows:
         raise ValueError(
-            f"X has {rows} rows but {name} has {len(array)}, so row {min(rows, len(array))} has no partner; "
+            f"X has {rows} rows but {name} has {length}, so row {min(rows, length)} has no partner; "
             "give them the same length"
         )
-    return backend.asarray(array) if on_gpu(array) else array
 
 
 def _require(valid: Array, values: Array, name: str, expected: str) -> None:
@@ -112,7 +116,7 @@ def _targets(y: Array, architecture: Architecture, backend: Backend) -> Array:
     return backend.asarray(y, architecture.dtype)
 
 
-def _weights(weights: Array) -> Array:
+def relative_weights(weights: Array) -> Array:
     """Only the ratios of weights matter, so they are stored with a mean of 1."""
     if weights.ndim != 1:
         raise ValueError(f"sample_weight has shape {weights.shape}; give one number for each row")
