@@ -134,7 +134,7 @@ class Trainer:
         rates = settings.optimizer.lr * settings.schedule.factors(progress.epoch, steps["start"] / n)
         steps["decay"] = rates * settings.optimizer.weight_decay
         settings.optimizer.fill(steps, rates, progress.updates)
-        return Job(self.program, self.data, steps, self._order)
+        return Job(self.program, self.data, steps, self._order, batch_size=self.batch_size)
 
     def record(self, job: Job, losses: np.ndarray) -> None:
         """Take note that `job` has run."""

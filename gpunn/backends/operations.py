@@ -104,3 +104,4 @@ class Job(NamedTuple):
     steps: np.ndarray  # STEP records, on the host
     order: Array | None = None  # int32 row numbers, on the device; None takes the rows as they lie
     out: Array | None = None  # (n, n_out) in the network's type, for OUTPUT; indexed by position
+    batch_size: int = 0  # the rows of a full step, even if these steps are all shorter
