@@ -1,5 +1,8 @@
 """Fast, checked training of fully connected networks on NVIDIA GPUs and on the CPU."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from gpunn import math
 from gpunn.backends import get_backend
 from gpunn.elementwise import sigmoid, sigmoid_prime
@@ -11,6 +14,13 @@ from gpunn.network import History, Network
 from gpunn.optimizers import SGD, Adam
 from gpunn.version import __version__
 
+if TYPE_CHECKING:
+    from gpunn.data.files import read_table
+    from gpunn.model.model import Model
+
+# Imported on first use, so that programs which need only `Network` start sooner.
+_LAZY = {"Model": "gpunn.model.model", "read_table": "gpunn.data.files"}
+
 __all__ = [
     "SGD",
     "Activation",
@@ -18,12 +28,20 @@ __all__ = [
     "BackendUnavailableError",
     "DivergenceError",
     "History",
+    "Model",
     "Network",
     "__version__",
     "check_gradients",
     "get_backend",
     "load",
     "math",
+    "read_table",
     "sigmoid",
     "sigmoid_prime",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'gpunn' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)

@@ -1,5 +1,7 @@
 """Opening a model file."""
 
+from typing import Any
+
 from gpunn import storage
 from gpunn.backends import get_backend
 from gpunn.errors import check_choice
@@ -7,9 +9,12 @@ from gpunn.network import Network
 from gpunn.storage import PathLike
 
 
-def load(path: PathLike, device: str = "auto") -> Network:
-    """Give back what was saved at `path`, on `device`. Nothing in the file is executed."""
+def load(path: PathLike, device: str = "auto") -> Any:
+    """Give back what was saved at `path`, a `Network` or a `Model`, on `device`. Nothing is executed."""
     backend = get_backend(device)
     with storage.reading(path) as contents:
-        check_choice("its kind", contents.header["kind"], ("network",))
-        return Network.from_contents(contents, backend)
+        if check_choice("its kind", contents.header["kind"], ("network", "model")) == "network":
+            return Network.from_contents(contents, backend)
+        from gpunn.model.model import Model
+
+        return Model.from_contents(contents, backend)

@@ -1,0 +1,5 @@
+"""`python -m gpunn`."""
+
+from gpunn.cli import main
+
+main()

@@ -1,0 +1,33 @@
+"""Saving a run as it goes, without touching a model that was at --out before."""
+
+import time
+from pathlib import Path
+
+from gpunn.model.model import Model
+
+INTERVAL_SECONDS = 1.0
+PAUSE_FACTOR = 20  # saving takes at most one part in this many of the time
+
+
+def checkpoint_beside(out: Path) -> Path:
+    return out.with_name(f"{out.name}.checkpoint")
+
+
+class Checkpoints:
+    def __init__(self, model: Model, out: Path) -> None:
+        self.model, self.out = model, out
+        beside = checkpoint_beside(out)
+        self.path = beside if out.exists() or beside.exists() else out
+        self._due = time.monotonic() + INTERVAL_SECONDS
+
+    def save_if_due(self) -> None:
+        if (start := time.monotonic()) >= self._due:
+            self.save()
+            self._due = start + max(INTERVAL_SECONDS, PAUSE_FACTOR * (time.monotonic() - start))
+
+    def save(self) -> None:
+        self.model.save(self.path)
+
+    def finish(self) -> None:
+        self.model.save(self.out)
+        checkpoint_beside(self.out).unlink(missing_ok=True)

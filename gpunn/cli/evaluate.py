@@ -1,0 +1,28 @@
+"""`gpunn evaluate`."""
+
+from gpunn.cli import plots
+from gpunn.cli.groups import Data, Device, FileGroup, Json, ModelFile, Plot
+from gpunn.cli.preparation import load_model, scorable
+from gpunn.cli.terminal import show, show_json
+from gpunn.data.sources import stream_examples
+
+
+def evaluate(
+    model_file: ModelFile,
+    data: Data,
+    *,
+    plot: Plot = None,
+    json: Json = False,
+    device: Device = "auto",
+    file_group: FileGroup,
+) -> None:
+    """Score a model on DATA, beside a constant answer."""
+    plots.check_path(plot, model_file, data)
+    read, model = file_group.read_options(), load_model(model_file, device)
+    report = model.evaluate_parts(scorable(model, part) for part in stream_examples(data, read))
+    if json:
+        show_json({"device": model.network.device, "task": model.task, **report.to_data()})
+    else:
+        show(report.lines())
+    if plot:
+        plots.draw(plot, model, report, curves=False)

@@ -1,0 +1,17 @@
+"""`gpunn export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+from gpunn.cli.groups import ModelFile, check_output
+from gpunn.cli.preparation import load_model
+from gpunn.cli.terminal import tell
+
+
+def export(model_file: ModelFile, file: Annotated[Path, Argument(metavar="FILE.onnx")]) -> None:
+    """Write a model, with its preprocessing and labels, as ONNX."""
+    check_output(file, model_file)
+    load_model(model_file, "numpy").export(file)
+    tell(f"Wrote {file}.")

@@ -1,0 +1,62 @@
+"""`gpunn predict`."""
+
+import csv
+import io
+import re
+import sys
+from typing import Annotated, Any
+
+import numpy as np
+from typer import Option
+
+from gpunn.cli.groups import Data, Device, FileGroup, ModelFile
+from gpunn.cli.preparation import load_model
+from gpunn.cli.terminal import tell
+from gpunn.data.sources import stream_examples
+from gpunn.data.spelling import printable
+from gpunn.data.table import Table
+
+FORMULA = re.compile(r"(?![-+]\d*\.?\d+$)\s*[-+=@].", re.DOTALL)
+WRITE_ROWS = 1 << 14
+
+
+def predict(
+    model_file: ModelFile,
+    data: Data,
+    *,
+    probabilities: Annotated[
+        bool, Option("--probabilities", "--proba", help="Add a column for each class's probability.")
+    ] = False,
+    device: Device = "auto",
+    file_group: FileGroup,
+) -> None:
+    """Print CSV: a header, then the prediction for each row of DATA."""
+    read, model = file_group.read_options(), load_model(model_file, device)
+    targets = model.preprocessing.targets
+    header = [*targets.names, *(f"probability_{label}" for label in targets.labels if probabilities)]
+    labels = None if targets.classes is None else np.array(list(map(_as_text, targets.labels)), object)
+    rows: Any = [list(map(_as_text, header))]  # held back until there is a prediction to follow it
+    for X, _ in stream_examples(data, read):
+        if isinstance(X, Table):
+            tell(*X.notes)
+        outputs = model.outputs(X)
+        for start in range(0, len(outputs) or 1, WRITE_ROWS):
+            part = outputs[start : start + WRITE_ROWS]
+            columns = list(targets.decide(part).T) if labels is None else [labels[targets.decide(part)]]
+            if probabilities:
+                columns += list(targets.probabilities(part).astype(part.dtype).astype(str).T)
+            _write([*rows, *zip(*(column.tolist() for column in columns), strict=True)])
+            rows = []
+
+
+def _as_text(label: Any) -> str:
+    """A label that a spreadsheet will not run as a formula, nor a terminal as a command."""
+    text = printable(str(label), keep="\t\n")
+    return f"'{text}" if FORMULA.match(text) else text
+
+
+def _write(rows: list[Any]) -> None:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(rows)
+    sys.stdout.buffer.write(text.getvalue().encode())  # UTF-8, whatever the locale
+    sys.stdout.buffer.flush()

@@ -1,0 +1,165 @@
+"""From DATA and the shared options to a model, its prepared problem and the rows kept for the score."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpunn.cli.groups import DataGroup, NetworkGroup, bad_usage, check_device, given
+from gpunn.cli.terminal import tell
+from gpunn.data.fields import NumberField
+from gpunn.data.files import ReadOptions
+from gpunn.data.sources import Examples, load_source, stream_examples
+from gpunn.data.splitting import split_rows, strata_of
+from gpunn.data.table import Table
+from gpunn.data.targets import Targets, missing_targets
+from gpunn.errors import check_number
+from gpunn.loading import load
+from gpunn.model.model import Model
+from gpunn.model.options import Options
+from gpunn.model.problem import Problem, separate
+
+HOLDOUT = 0.2
+
+
+class Setup(NamedTuple):
+    model: Model  # not yet started on the problem
+    problem: Problem
+    test: list[Examples]  # rows that steer nothing; may be empty
+
+
+def model_options(data_group: DataGroup, network_group: NetworkGroup) -> dict[str, Any]:
+    """The arguments of `Model` that the user set, checked. Columns' names are not yet looked up."""
+    options = given(network_group) | {
+        k: v for k, v in given(data_group).items() if k in ("task", "na", "class_weight")
+    }
+    with bad_usage():
+        for name, parse in (
+            ("hidden", _widths),
+            ("batch_size", _batch_size),
+            ("class_weight", _class_weight),
+        ):
+            if name in options:
+                options[name] = parse(options[name])
+        if "loss" in options:
+            options["loss"] = options["loss"].replace("-", "_")
+        Options(**options)
+        if data_group.holdout is not None:
+            check_number("--holdout", data_group.holdout, below=1)
+            if data_group.test:
+                raise ValueError("give --test or --holdout, not both")
+        if data_group.validation and network_group.validation_fraction:
+            raise ValueError("give --validation or --validation-fraction, not both")
+    return options
+
+
+def set_up(
+    data: str,
+    read: ReadOptions,
+    data_group: DataGroup,
+    options: dict[str, Any],
+    device: str,
+    model: Model | None = None,
+) -> Setup:
+    """Load DATA and prepare it, for `model` or else for a new one with these `model_options`."""
+    (X, y), own_test, task = load_source(data, read)
+    options, weights = {"task": task} | options, None
+    if isinstance(X, Table):
+        columns = {name: _columns(X, getattr(data_group, name)) for name in ("drop", "keep", "categorical")}
+        weight_column = _columns(X, data_group.weight_column and [data_group.weight_column])
+        columns["drop"] += weight_column
+        y = _columns(X, data_group.target) or [name for name in X.columns if name not in columns["drop"]][-1:]
+        options |= columns
+        X = with_targets(X, y, options.get("na", ()))
+        if weight_column:
+            weights = NumberField(*weight_column).read(X)
+    elif names := given(data_group).keys() & {"target", "drop", "keep", "categorical", "na", "weight_column"}:
+        with bad_usage():
+            raise ValueError(f"--{min(names).replace('_', '-')} is for tables, and {data!r} holds arrays")
+    elif y is None:
+        raise ValueError(f"{data!r} has no array y; write it with np.savez(path, X=X, y=y)")
+    model = model or Model(**options, device=device)
+
+    test, share = [], data_group.holdout
+    if data_group.test:
+        test = list(stream_examples(data_group.test, read))
+    elif own_test and share is None:
+        test = [own_test]
+    elif share := HOLDOUT if share is None else share:
+        rows, aside = _split(X, y, share, model.options)
+        if len(aside):
+            test = [Examples(X[aside], None if isinstance(X, Table) else y[aside])]
+            X, y = X[rows], y if isinstance(X, Table) else y[rows]
+            weights = None if weights is None else weights[rows]
+    validation = None
+    if data_group.validation:
+        validation = load_source(data_group.validation, read).train
+        if isinstance(validation.X, Table) and isinstance(X, Table):
+            validation = Examples(with_targets(validation.X.renamed(y), y, model.options.na), y)
+    return Setup(model, model.prepare(X, y, weights, validation), test)
+
+
+def load_model(path: Path, device: str) -> Model:
+    check_device(device)
+    model = load(path, device)
+    if not isinstance(model, Model):
+        raise ValueError(f"{str(path)!r} holds a bare Network, with no columns or labels; use it from Python")
+    return model
+
+
+def with_targets(table: Table, names: list[str], na: Any) -> Table:
+    """The rows that have a target. The user is told of the others, and of what the reader skipped."""
+    tell(*table.notes)
+    table = replace(table, notes=())
+    missing = missing_targets(table.select(names).blanked(na))
+    if len(table) and missing.all():
+        raise ValueError(f"no row has a value for {', '.join(map(repr, names))}; choose another --target")
+    if missing.any():
+        tell(f"Left out {missing.sum():,} rows with no target, such as row {table.rows[missing.argmax()]}.")
+        return table[~missing]
+    return table
+
+
+def scorable(model: Model, examples: Examples) -> Examples:
+    """Examples for `Model.evaluate_parts`."""
+    if not isinstance(examples.X, Table):
+        return examples
+    names = model.preprocessing.targets.names
+    return Examples(with_targets(model.with_own_names(examples.X), names, model.options.na))
+
+
+def _split(X: Any, y: Any, share: float, options: Options) -> tuple[np.ndarray, np.ndarray]:
+    answers = separate(X, y, options)[1]
+    targets = Targets.infer(answers, options.task)
+    return split_rows(strata_of(targets.read(answers), targets.task), share, [options.seed, 3])
+
+
+def _columns(table: Table, values: Any) -> list[str]:
+    """The columns meant by an option's values, each a name, a position, or several with commas between."""
+    names = [name for v in values or () for name in ([v] if v in table.columns else v.split(","))]
+    return list(dict.fromkeys(table.find(name.strip(), or_position=True) for name in names))
+
+
+def _widths(text: str) -> tuple[int, ...]:
+    widths = [] if text.strip() in ("", "none", "0") else text.split(",")
+    if not all(width.strip().isdecimal() for width in widths):
+        raise ValueError(f"--hidden is {text!r}; give widths such as 128,64, or none")
+    return tuple(map(int, widths))
+
+
+def _batch_size(text: str) -> int | str | None:
+    if not text.isdecimal() and text not in ("auto", "full"):
+        raise ValueError(f"--batch-size is {text!r}; give a number of rows, or full")
+    return int(text) if text.isdecimal() else None if text == "full" else text
+
+
+def _class_weight(text: str) -> str | dict[str, float]:
+    if "=" not in text:
+        return text
+    try:
+        return {label: float(weight) for label, weight in (pair.rsplit("=", 1) for pair in text.split(","))}
+    except ValueError as error:
+        raise ValueError(
+            f"--class-weight is {text!r}; give balanced, or weights such as no=1,yes=5"
+        ) from error

@@ -1,0 +1,144 @@
+"""`gpunn train`."""
+
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import BadParameter, Option
+
+from gpunn.cli import plots
+from gpunn.cli.checkpoints import Checkpoints, checkpoint_beside
+from gpunn.cli.groups import (
+    Data,
+    DataGroup,
+    Device,
+    FileGroup,
+    Json,
+    NetworkGroup,
+    Plot,
+    check_device,
+    check_output,
+    given,
+)
+from gpunn.cli.preparation import load_model, model_options, scorable, set_up
+from gpunn.cli.terminal import progress, show, show_json, tell
+from gpunn.model.model import Model
+from gpunn.model.problem import Problem
+
+
+def train(
+    data: Data = "digits",
+    *,
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="Save the model, with checkpoints on the way.")
+    ] = None,
+    resume: Annotated[bool, Option("--resume", help="Go on with the run that was saved by --out.")] = False,
+    plot: Plot = None,
+    json: Json = False,
+    device: Device = "auto",
+    data_group: DataGroup,
+    network_group: NetworkGroup,
+    file_group: FileGroup,
+) -> None:
+    """Train a model, and score it on rows that steered nothing."""
+    inputs = data, data_group.test, data_group.validation
+    check_output(out, *inputs)
+    plots.check_path(plot, out, *inputs)
+    groups: list[Any] = [data_group, network_group, file_group]
+    check_device(device)
+    earlier = _earlier_run(out, device, given(*groups)) if resume else None
+    if earlier:
+        saved = earlier.metadata.get("command", {})
+        groups = [
+            replace(g, **{k: saved[k] for k in vars(g).keys() & saved.keys() - given(g).keys()})
+            for g in groups
+        ]
+        data_group, network_group, file_group = groups
+    options = model_options(data_group, network_group)
+    model, problem, test = set_up(data, file_group.read_options(), data_group, options, device, earlier)
+    if earlier:
+        model.set_options(epochs=network_group.epochs).reopen(problem)
+    else:
+        model.start(problem)
+    model.metadata["command"] = given(*groups)
+    tell(*model.describe(), _plan(model, problem))
+    test = [scorable(model, examples) for examples in test]
+    if test:  # a fault in these rows should not cost a whole run
+        model.evaluate_parts(test)
+
+    seconds = _run(model, problem, Checkpoints(model, out) if out else None)
+    report = model.evaluate_parts(test) if test else None
+    run, network = model.state.run, model.network
+    warnings = (report or model.judge_on(problem)).warnings
+    if json:
+        summary = {
+            "device": network.device,
+            "task": model.task,
+            "metric": "r2" if model.task == "regression" else "accuracy",
+            "score": None,
+            "warnings": warnings,
+            "sizes": network.sizes,
+            "batch_size": problem.plan.settings.batch_size,
+            "training_rows": len(problem.train),
+            "epochs": run.epochs_done,
+            "best_epoch": run.best_epoch or run.epochs_done,
+            "seconds": round(seconds, 3),
+        }
+        show_json(summary | (report.to_data() if report else {}))
+        tell(*warnings)
+    else:
+        kept = f", keeping the weights of epoch {run.best_epoch}" if run.best_epoch else ""
+        show([f"Trained {run.epochs_done} epochs in {seconds:.1f} s on {network.device}{kept}."])
+        show(report.lines() if report else ["No rows were held out, so there is no score.", *warnings])
+    if out:
+        tell(f"Saved the model to {out}.")
+    if plot:
+        plots.draw(plot, model, report, curves=True)
+
+
+def _earlier_run(out: Path | None, device: str, options: dict[str, Any]) -> Model:
+    if out is None:
+        raise BadParameter("--resume needs --out, the file of the run to go on with")
+    beside = checkpoint_beside(out)
+    model = load_model(beside if beside.exists() else out, device)
+    saved = model.metadata.get("command", {})
+    for name in sorted(options.keys() - {"epochs"}):
+        if options[name] != saved.get(name):
+            raise BadParameter(f"--{name.replace('_', '-')} differs from the saved run's; only --epochs may")
+    return model
+
+
+def _plan(model: Model, problem: Problem) -> str:
+    network, run, settings = model.network, model.state.run, problem.plan.settings
+    watched = f", watching {len(problem.validation):,} more" if problem.validation else ""
+    return (
+        f"Training {'-'.join(map(str, network.sizes))} on {len(problem.train):,} rows{watched}: up to "
+        f"{run.epochs} epochs, batch size {settings.batch_size or 'full'}, "
+        f"learning rate {settings.optimizer.lr:.3g}."
+    )
+
+
+def _run(model: Model, problem: Problem, checkpoints: Checkpoints | None) -> float:
+    """Train, with a progress bar, and return the seconds it took."""
+    run, start = model.state.run, time.perf_counter()
+    with progress(run.epochs) as report:
+
+        def on_progress(epochs: float) -> None:
+            losses = (("loss", run.history.loss), ("validation loss", run.history.val_loss))
+            words = [f"{name} {values[-1]:.4g}" for name, values in losses if values]
+            report(epochs, ", ".join([f"epoch {run.epochs_done + 1}/{run.epochs}", *words]))
+            if checkpoints:
+                checkpoints.save_if_due()
+
+        try:
+            model.train(problem, on_progress=on_progress)
+        except KeyboardInterrupt:
+            if checkpoints:
+                checkpoints.save()
+                tell(f"Interrupted. The run is saved in {checkpoints.path}; add --resume to go on with it.")
+            raise
+    seconds = time.perf_counter() - start
+    if checkpoints:
+        checkpoints.finish()
+    return seconds

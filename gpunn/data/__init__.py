@@ -1,0 +1,1 @@
+"""Reading users' data, and turning it into the numbers that a network takes."""

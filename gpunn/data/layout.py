@@ -1,0 +1,89 @@
+"""Finding the table among the first rows of a sheet: its header, and what lies above or beside it."""
+
+import re
+from statistics import median
+from typing import NamedTuple
+
+from gpunn.data.dates import match_date
+from gpunn.data.spelling import is_gap, match_number
+
+MAX_PREAMBLE = 100  # rows above the data
+SAMPLE_ROWS = 50
+Rows = list[list[str]]
+
+
+class Layout(NamedTuple):
+    header: int | None  # the row with the names
+    first_data: int
+    columns: list[int]  # the positions that have a name or data
+
+
+def is_blank(cell: str) -> bool:
+    # A file that a spreadsheet saved again with another separator has cells of bare separators.
+    return not cell.strip().strip(",;")
+
+
+def find_layout(rows: Rows, has_header: bool | None) -> Layout:
+    """`rows` are of one length, and at least one is not blank. `has_header` overrules the guess."""
+    filled = [sum(not is_blank(cell) for cell in row) for row in rows]
+    used = [index for index, count in enumerate(filled) if count]
+    sample = [rows[index] for index in used[len(used) // 2 :][:SAMPLE_ROWS]]
+    typed = [column for column, cells in enumerate(zip(*sample, strict=True)) if _value_share(cells) > 0.8]
+    enough = 0.75 * median(filled[index] for index in used[len(used) // 2 :])
+    full = [index for index in used if filled[index] >= enough][:MAX_PREAMBLE]
+    shares = {index: _value_share([rows[index][column] for column in typed]) for index in full}
+    # A line of export details may look like data, but is not followed by more of it.
+    data = [index for index in full if shares[index] > 0.5 and shares.get(index + 1, index == used[-1]) > 0.5]
+    above = [index for index in full if data and index < data[0] and 0 <= shares[index] <= 0.5]
+    header: int | None
+    if has_header is not False and above:
+        # Next to the names there may be group names or units, which repeat themselves or leave blanks.
+        block = [index for index in above if all(filled[index : above[-1]])]
+        header = max(
+            block, key=lambda index: len({c for c in rows[index] if c.strip()[-1:] not in ("", ":")})
+        )
+        first_data = above[-1] + 1 if _are_units(rows, header, above[-1], typed) else header + 1
+    elif has_header or (has_header is None and _are_names(rows[full[0]], rows[full[0] + 1 :], typed)):
+        header, first_data = full[0], full[0] + 1
+    else:
+        header = None
+        starts = (i for i in used if i in shares or any(_is_value(rows[i][column]) for column in typed))
+        first_data = next(starts)
+    table = rows[first_data:] if header is None else [rows[header], *rows[first_data:]]
+    columns = [index for index, cells in enumerate(zip(*table, strict=True)) if not all(map(is_blank, cells))]
+    if header is None:  # positions are all that identifies these, so an empty one keeps its place
+        columns = list(range(columns[0], columns[-1] + 1))
+    return Layout(header, first_data, columns)
+
+
+def _is_value(cell: str) -> bool:
+    return bool(match_number(cell) or match_date(cell.strip()))
+
+
+def _value_share(cells: "list[str] | tuple[str, ...]") -> float:
+    """The share of numbers and dates among the cells that are not gaps; -1 if all are gaps."""
+    present = [cell for cell in cells if not is_gap(cell)]
+    return sum(map(_is_value, present)) / len(present) if present else -1
+
+
+def _are_units(rows: Rows, header: int, last: int, typed: list[int]) -> bool:
+    """Whether the rows just below the header hold no value at all. One that does is data with a typo."""
+    return not any(_is_value(row[column]) for row in rows[header + 1 : last + 1] for column in typed)
+
+
+def _are_names(row: list[str], body: Rows, typed: list[int]) -> bool:
+    """Decide where the first row does not stand out as text above numbers."""
+    if any(not (is_gap(row[column]) or _is_value(row[column])) for column in typed):
+        return True
+    cells = [cell.strip() for cell in row if not is_blank(cell)]
+    if len(cells) > 2 and cells == [str(position) for position in range(len(cells))]:
+        return True  # pandas' default names
+    texts = [column for column in set(range(len(row))) - set(typed) if not is_gap(row[column])]
+    below = {column: {other[column] for other in body} for column in texts}
+    if not typed:
+        return sum(row[column] in below[column] for column in texts) <= len(texts) // 2
+    # Names may be numbers, such as years. Then the top of a column of categories is none of them.
+    categories = [column for column in texts if 20 * len(below[column]) <= len(body)]
+    whole = all(re.fullmatch(r"\s*\d+\s*", row[column]) for column in typed)
+    distinct = len(set(cells)) == len(cells)
+    return bool(categories) and whole and distinct and not any(row[c] in below[c] for c in categories)

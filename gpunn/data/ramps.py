@@ -1,0 +1,82 @@
+"""Numbers as network inputs. Every input is a ramp: clip((x - shift) * factor, low, high).
+
+A column gives one long ramp, which is its standard score, and with enough rows also short ramps between its
+quantiles. Those let a small network bend sharply, as trees do, and are untroubled by skew and outliers.
+"""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+SAMPLE_ROWS = 1 << 16
+STEP_HEIGHT = 1.0
+DAY = 86400.0
+PERIODS = (365.2425 * DAY, 7 * DAY, DAY)
+# A date is its seconds, then the sine and cosine of its place in the year, the week and the day.
+DATE_FREQUENCIES = np.repeat(2 * np.pi / np.array(PERIODS), 2)
+DATE_PHASES = np.tile([0, np.pi / 2], len(PERIODS))
+DATE_CHANNELS = 1 + len(DATE_PHASES)
+
+
+class Ramps(NamedTuple):
+    """One entry for each input, in arrays of one length."""
+
+    channel: np.ndarray  # which number of the row it reads
+    shift: np.ndarray
+    factor: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+    @classmethod
+    def from_rows(cls, rows: np.ndarray) -> "Ramps":
+        channel, *rest = np.ascontiguousarray(rows.T)
+        return cls(channel.astype(np.intp), *rest)
+
+    def apply(self, channels: np.ndarray, out: np.ndarray) -> None:
+        values = channels.take(self.channel, axis=1)
+        values -= self.shift
+        values *= self.factor
+        np.maximum(values, self.low, out=values)
+        np.minimum(values, self.high, out=out)
+
+
+def date_channels(seconds: np.ndarray) -> np.ndarray:
+    """(n, DATE_CHANNELS)."""
+    return np.column_stack([seconds, np.sin(seconds[:, None] * DATE_FREQUENCIES + DATE_PHASES)])
+
+
+def date_ramps(channel: int, seconds: np.ndarray, steps: int) -> list[tuple[float, ...]]:
+    """A trend that is held level outside the training dates, and the cycles that those dates show."""
+    rows = number_ramps(channel, seconds, steps, reach=0)
+    for cycle, period in enumerate(PERIODS):
+        if np.ptp(seconds) >= 0.9 * period and np.ptp(seconds % period) > 0:
+            rows += [(channel + 1 + 2 * cycle + wave, 0, 1, -1, 1) for wave in (0, 1)]
+    return rows
+
+
+def number_ramps(channel: int, values: np.ndarray, steps: int, reach: float) -> list[tuple[float, ...]]:
+    """Ramps for `values`. The long one ends `reach` times their range beyond them."""
+    least, most = values.min(), values.max()
+    mean, spread = mean_and_spread(values)
+    margin = reach * (most - least or 1)
+    low, high = (least - margin - mean) / spread, (most + margin - mean) / spread
+    rows: list[tuple[float, ...]] = [(channel, mean, 1 / spread, low, high)]
+    if steps > 1:
+        sample = values[:: 1 + len(values) // SAMPLE_ROWS]
+        distinct, counts = np.unique(sample, return_counts=True)
+        # The square root keeps one common value, such as 0, from using up the steps.
+        mass = np.sqrt(counts).cumsum()
+        edges = np.unique(distinct[np.searchsorted(mass, np.linspace(0, mass[-1], steps + 1))])
+        for start, stop in pairwise(edges if len(edges) > 2 else ()):
+            level = np.clip((sample[:: 1 + len(sample) // 2048] - start) / (stop - start), 0, 1).mean()
+            shift, factor = start + level * (stop - start), STEP_HEIGHT / (stop - start)
+            rows.append((channel, shift, factor, -level * STEP_HEIGHT, (1 - level) * STEP_HEIGHT))
+    return rows
+
+
+def mean_and_spread(values: np.ndarray) -> tuple[float, float]:
+    """The mean and standard deviation, even of numbers whose squares would overflow. A constant's is 1."""
+    size = 2.0 ** (np.frexp(np.abs(values).max())[1] - 1)
+    scaled = values / size
+    return float(scaled.mean() * size), float(scaled.std() * size) if np.ptp(scaled) else 1.0

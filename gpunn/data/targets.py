@@ -1,0 +1,237 @@
+"""Targets: which task they pose, and their way to and from a network's outputs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from gpunn.backends.exchange import adopt, to_host
+from gpunn.data.fields import CategoryField, DateField, NumberField, is_free_text, measured_field
+from gpunn.data.ramps import mean_and_spread
+from gpunn.data.spelling import case_matters, is_gap, tidy
+from gpunn.data.table import Cells, Table, as_column, as_table, empty_cells, listed
+from gpunn.errors import check_choice
+from gpunn.evaluation import classes_of
+
+TASKS = ("auto", "classification", "binary", "multiclass", "multilabel", "regression")
+FEW_CLASSES = 20
+MAX_CLASSES = 50_000
+LEAST_SHARE = 1e-300  # so that a row of zeros can be divided by its sum
+YES_OR_NO = CategoryField("", ["0", "1"])
+
+
+def target_table(y: Any) -> Table:
+    """`y` as a table with one column for each target."""
+    if isinstance(y, Table) or hasattr(y, "columns"):
+        return as_table(y)
+    if hasattr(y, "__dlpack__") and not isinstance(y, np.ndarray):
+        y = to_host(adopt(y))
+    dimensions = np.ndim(y)
+    if dimensions == 2:
+        table = as_table(y if hasattr(y, "dtype") else np.asarray(y))
+        return replace(table, columns={f"y{i}": column for i, column in enumerate(table.columns.values(), 1)})
+    if dimensions != 1:
+        raise ValueError("y must have one target, or one row of targets, for each row of X")
+    column, name = as_column(y), tidy(getattr(y, "name", None))
+    return Table({name or "y": column}, np.arange(len(column)), named=bool(name))
+
+
+def missing_targets(y: Table) -> np.ndarray:
+    """For each row, whether it lacks a target."""
+    missing = np.zeros(len(y), bool)
+    for name, column in y.columns.items():
+        missing |= empty_cells(column)
+        if isinstance(column, Cells):
+            gaps = np.array([is_gap(tidy(value)) for value in column.values], bool)
+            if gaps.any() and isinstance(measured_field(name, y), NumberField):
+                missing |= gaps[column.codes]
+    return missing
+
+
+@dataclass(eq=False)
+class Targets:
+    task: str  # "binary", "multiclass", "multilabel" or "regression"
+    names: list[str]
+    classes: np.ndarray | None = None  # for "binary" and "multiclass"
+    # Regression learns (y - shift) / spread. `typical` is the best constant answer on the training rows.
+    shift: Any = 0.0
+    spread: Any = 1.0
+    typical: Any = 0.0
+
+    @classmethod
+    def infer(cls, y: Table, task: str, classes: Any = None) -> Targets:
+        """The task and the classes. Nothing here is a statistic, so `y` may include held-out rows."""
+        check_choice("task", task, TASKS)
+        _require_all(y)
+        names = list(y.columns)
+        if task == "multilabel" or (len(names) > 1 and task != "regression"):
+            if task != "auto" or all((_flags(y, name) >= 0).all() for name in names):
+                return cls("multilabel", names)
+            task = "regression"
+        if task == "regression":
+            return cls("regression", names)
+        field = measured_field(names[0], y)
+        if task == "auto" and classes is None and field is not None:
+            if isinstance(field, DateField):
+                raise ValueError(f"the target {names[0]!r} holds dates; choose another column with --target")
+            if not _are_labels(field.read(y)):
+                return cls("regression", names)
+        classes = _classes(y, strict=task == "auto") if classes is None else np.unique(list(classes))
+        if len(classes) < 2:
+            raise ValueError(
+                f"the target {names[0]!r} has one class, {listed(classes.tolist())}; two are needed"
+            )
+        if len(classes) > (2 if task == "binary" else MAX_CLASSES):
+            raise ValueError(
+                f"the target {names[0]!r} has {len(classes):,} classes, too many for task {task!r}"
+            )
+        return cls("binary" if len(classes) == 2 else "multiclass", names, classes)
+
+    def fitted(self, values: np.ndarray, scale: bool) -> Targets:
+        """With the statistics of the training rows' `values`."""
+        if self.classes is not None:
+            return replace(self, typical=int(np.bincount(values).argmax()))
+        if self.task == "multilabel":
+            return replace(self, typical=(values.mean(axis=0) > 0.5).astype(np.float64))
+        mean, spread = np.array([mean_and_spread(column) for column in values.T]).T
+        return (
+            replace(self, shift=mean, spread=spread, typical=mean) if scale else replace(self, typical=mean)
+        )
+
+    def read(self, y: Table, allow_unknown: bool = False) -> np.ndarray:
+        """Class indices, (n,), with -1 for an unknown class if that is allowed; or numbers, (n, targets)."""
+        if len(y.columns) != len(self.names):
+            raise ValueError(f"y has {len(y.columns)} columns, and the model has {len(self.names)} targets")
+        if y.named and set(y.columns) == set(self.names):
+            y = y.select(self.names)
+        _require_all(y)
+        if self.task == "regression":
+            return np.column_stack([NumberField(name).read(y) for name in y.columns])
+        if self.task == "multilabel":
+            values = np.column_stack([_flags(y, name) for name in y.columns])
+            if (values < 0).any():
+                row, column = np.argwhere(values < 0)[0]
+                raise ValueError(
+                    f"with several targets to classify each is 0 or 1, but {self.names[column]!r} is "
+                    f"neither in row {y.rows[row]}; train one model for each, or use task 'regression'"
+                )
+            return values.astype(np.float64)
+        cells = Cells.of(*y.columns.values())
+        codes = np.array([self.code(value) for value in cells.values], np.int32)[cells.codes]
+        if not allow_unknown and (codes < 0).any():
+            row = int(codes.argmin())
+            raise ValueError(
+                f"y has {cells.values[cells.codes[row]]!r} in row {y.rows[row]}, which is not among "
+                f"the classes ({listed(self.labels)}); train a new model, or declare them all at the start"
+            )
+        return codes
+
+    def scaled(self, values: np.ndarray) -> np.ndarray:
+        """What the network learns for the `values` that `read` gave."""
+        return (values - self.shift) / self.spread if self.task == "regression" else values
+
+    def decide(self, outputs: np.ndarray) -> np.ndarray:
+        """From a network's outputs to what `read` gives."""
+        if self.task == "regression":
+            return outputs.astype(np.float64) * self.spread + self.shift
+        return (outputs > 0.5).astype(np.int64) if self.task == "multilabel" else classes_of(outputs)
+
+    def answers(self, outputs: np.ndarray) -> np.ndarray:
+        """From a network's outputs to the user's own labels or units."""
+        decided = self.decide(outputs)
+        if self.classes is not None:
+            return self.classes[decided]
+        return decided[:, 0] if len(self.names) == 1 else decided
+
+    def probabilities(self, outputs: np.ndarray) -> np.ndarray:
+        """One column for each of `labels`. Outputs other than softmax are first brought into range."""
+        if self.task == "regression":
+            raise ValueError(
+                "a regression model has no probabilities; train with task 'classification' for them"
+            )
+        shares = np.minimum(np.maximum(outputs, LEAST_SHARE, dtype=np.float64), 1)
+        if self.classes is None:
+            return shares
+        return (
+            np.hstack([1 - shares, shares]) if shares.shape[1] == 1 else shares / shares.sum(axis=1)[:, None]
+        )
+
+    @property
+    def labels(self) -> list[Any]:
+        """What each column of probabilities stands for."""
+        return self.names if self.classes is None else self.classes.tolist()
+
+    @cached_property
+    def _lookup(self) -> tuple[dict[Any, int], CategoryField]:
+        texts = [tidy(label) for label in self.labels]
+        return {label: code for code, label in enumerate(self.labels)}, CategoryField(
+            "", texts, case_matters(texts)
+        )
+
+    def code(self, value: Any) -> int:
+        """The index of a class, or -1."""
+        exact, loose = self._lookup
+        return exact[value] if value in exact else loose.code(value)
+
+    def describe(self) -> str:
+        what = "" if self.classes is None else f" into {len(self.classes)} classes ({listed(self.labels, 6)})"
+        task = self.task if self.task == "regression" else f"{self.task} classification"
+        return f"Target {listed(self.names)}: {task}{what}."
+
+    def to_data(self) -> dict[str, Any]:
+        numbers = {name: np.asarray(getattr(self, name)).tolist() for name in ("shift", "spread", "typical")}
+        classes = None if self.classes is None else self.labels
+        return {"task": self.task, "names": self.names, "classes": classes, **numbers}
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> Targets:
+        task, names = check_choice("task", data["task"], TASKS[2:]), list(map(str, data["names"]))
+        classes = np.array(data["classes"]) if task in ("binary", "multiclass") else None
+        shift, spread, typical = (np.array(data[name], np.float64) for name in ("shift", "spread", "typical"))
+        if not np.isfinite(np.zeros(len(names)) + shift + spread + typical).all():
+            raise ValueError("the scaling of its targets is damaged")
+        return cls(task, names, classes, shift, spread, typical)
+
+
+def _require_all(y: Table) -> None:
+    if (missing := missing_targets(y)).any():
+        raise ValueError(f"y has no value in row {y.rows[missing.argmax()]}; fill it, or leave such rows out")
+
+
+def _flags(y: Table, name: str) -> np.ndarray:
+    """0 or 1 for each row; -1 for anything else."""
+    column = y.columns[name]
+    if isinstance(column, Cells):
+        return np.array([YES_OR_NO.code(value) for value in column.values], int)[column.codes]
+    return np.select([column == 0, column == 1], [0, 1], -1)
+
+
+def _are_labels(values: np.ndarray) -> bool:
+    """Whether numbers stand for classes: a few that repeat, or 0 to k about equally often."""
+    if not (values == np.round(values)).all():
+        return False
+    distinct, counts = np.unique(values, return_counts=True)
+    if len(distinct) <= FEW_CLASSES:
+        return len(distinct) <= max(2, len(values) / 3)
+    numbered = distinct[0] in (0, 1) and distinct[-1] - distinct[0] == len(distinct) - 1
+    return bool(numbered and counts.min() >= max(5, counts.max() / 2))
+
+
+def _classes(y: Table, strict: bool) -> np.ndarray:
+    """A program's labels are kept exactly. Those typed into a file may vary in case and spacing."""
+    ((name, column),) = y.columns.items()
+    cells = Cells.of(column)
+    if all(isinstance(value, int | float | np.number | np.bool_) for value in cells.values):
+        classes = np.unique(cells.values)
+        whole = y.from_file and (classes == np.round(classes)).all() and abs(classes).max() < 2**53
+        return classes.astype(np.int64) if whole else classes
+    field, counts = CategoryField.fit(name, cells)
+    if strict and len(counts) > FEW_CLASSES and is_free_text(field.levels, counts):
+        raise ValueError(
+            f"the target {name!r} has {len(counts):,} different values in {len(y):,} rows, such as "
+            f"{field.levels[0][:40]!r}, so it is not a class; choose the column to predict with --target"
+        )
+    return np.array(field.levels) if y.from_file else np.unique(list(map(str, cells.values)))

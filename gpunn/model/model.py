@@ -1,0 +1,291 @@
+"""`Model`: what the command line and the estimators both use."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gpunn import storage
+from gpunn.backends import get_backend
+from gpunn.backends.exchange import like, to_host
+from gpunn.backends.interface import Backend
+from gpunn.data.table import Table, as_table, is_table
+from gpunn.data.table_encoder import TableEncoder
+from gpunn.model import saving
+from gpunn.model.options import Options
+from gpunn.model.problem import Preprocessing, Problem, prepare, separate
+from gpunn.model.report import LEARNED_NOTHING, Report, judge
+from gpunn.model.run import Callback, Policy, Run, stop_on_validation_loss, train
+from gpunn.model.saving import State
+from gpunn.network import History, Network
+from gpunn.storage import Contents, PathLike
+
+LOG = logging.getLogger("gpunn")
+JUDGED_ROWS = 1 << 14
+# These shape the preprocessing or the network, so they cannot change once there is one.
+FIXED_OPTIONS = frozenset(
+    {"hidden", "task", "activation", "output", "loss", "init", "scale", "dtype", "precision", "seed"}
+    | {"drop", "keep", "categorical", "na"}
+)
+
+
+class Model:
+    """A network with its preprocessing and its labels, for arrays and for tables.
+
+    Every option has a default that is chosen from the size of the data; docs/model.md gives the rules.
+
+    Parameters
+    ----------
+    hidden : sequence of int, optional
+        The widths of the hidden layers.
+    task : {"auto", "classification", "binary", "multiclass", "multilabel", "regression"}
+    device : str
+        See `get_backend`.
+    activation, output, loss, init, dtype, precision, seed
+        As for `Network`, but with "relu" and an output that suits the task.
+    optimizer : {"adam", "sgd", "momentum"}, or an SGD or Adam
+    lr, momentum, weight_decay : float, optional
+        For an optimiser given by name.
+    epochs, batch_size, l2, dropout, clip_norm, schedule, shuffle
+        As for `Network.fit`, but with the schedule "cosine".
+    early_stopping : bool
+        Watch the loss on validation rows, stop after `patience` epochs without a new best, and keep the best.
+    validation_fraction : float, optional
+    patience : int, optional
+    class_weight : "balanced" or dict, optional
+    scale : bool
+        False passes numbers to the network as they are, and takes no other kind of column.
+    drop, keep, categorical : sequence of str
+        Columns of a table to leave out, to use though they look like ids, and to treat as categories.
+    na : sequence
+        Values that mark a missing cell of a table.
+    """
+
+    def __init__(
+        self, hidden: Any = None, task: str = "auto", *, device: str = "auto", **options: Any
+    ) -> None:
+        self.options = Options(hidden, task, **options)
+        self.device = device
+        self.metadata: dict[str, Any] = {}  # plain JSON data of the user's, saved with the model
+        self._state: State | None = None
+
+    def __repr__(self) -> str:
+        return f"Model({self.task}, {self.network})" if self._state else "Model(not fitted)"
+
+    @property
+    def state(self) -> State:
+        if self._state is None:
+            raise ValueError("this model has not been trained; call fit first")
+        return self._state
+
+    @property
+    def network(self) -> Network:
+        return self.state.network
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return self.state.preprocessing
+
+    @property
+    def task(self) -> str:
+        return self.preprocessing.targets.task
+
+    @property
+    def classes(self) -> np.ndarray | None:
+        """The labels, in the order of `predict_proba`'s columns. None unless each row has one class."""
+        return self.preprocessing.targets.classes
+
+    @property
+    def history(self) -> History:
+        """Of the latest run."""
+        return self.state.run.history
+
+    def describe(self) -> list[str]:
+        """What was inferred from the data, as sentences."""
+        encoder, targets = self.preprocessing
+        return [targets.describe(), *encoder.describe()]
+
+    def set_options(self, **changes: Any) -> Model:
+        """Change options for the training to come."""
+        if self._state and (fixed := sorted(FIXED_OPTIONS & changes.keys())):
+            raise ValueError(f"{', '.join(fixed)} cannot change after training; make a new Model")
+        self.options = replace(self.options, **changes)
+        return self
+
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        validation: tuple[Any, Any] | None = None,
+        callback: Callback | None = None,
+    ) -> Model:
+        """Train. A second call keeps the preprocessing and goes on from the weights, in a new run.
+
+        Parameters
+        ----------
+        X : array of shape (n, ...), DataFrame, dict of columns or Table
+        y : array of shape (n,) or (n, targets), or the name or names of columns of `X`
+        sample_weight : array of shape (n,), optional
+        validation : (X, y), optional
+            Used in place of a share of the rows.
+        callback : callable, optional
+            Given the history after each epoch. Training stops if it returns True.
+        """
+        is_new, problem = self._state is None, self.prepare(X, y, sample_weight, validation)
+        for omission in problem.preprocessing.encoder.omissions() if is_new else ():
+            LOG.warning("%s", omission)
+        self.start(problem).train(problem, callback)
+        if LEARNED_NOTHING in self.judge_on(problem).warnings:
+            LOG.warning("%s", LEARNED_NOTHING)
+        return self
+
+    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Model:
+        """One epoch over these rows at a constant rate. The first call fixes the scaling and the classes."""
+        options = replace(
+            self.options,
+            epochs=1,
+            schedule="constant",
+            early_stopping=False,
+            patience=None,
+            validation_fraction=None,
+        )
+        problem = self._prepare(X, y, options, sample_weight, classes=classes, more_to_come=True)
+        return self.start(problem).train(problem)
+
+    def resume(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        validation: tuple[Any, Any] | None = None,
+        callback: Callback | None = None,
+    ) -> Model:
+        """Finish an interrupted `fit`, given the same data, to the same bits as if it had not stopped."""
+        problem = self.prepare(X, y, sample_weight, validation)
+        return self.reopen(problem).train(problem, callback)
+
+    def prepare(self, X: Any, y: Any, sample_weight: Any = None, validation: Any = None) -> Problem:
+        """The first step of `fit`: check, split and encode the data. The model is unchanged."""
+        return self._prepare(X, y, self.options, sample_weight, validation=validation)
+
+    def start(self, problem: Problem) -> Model:
+        """The second step of `fit`: begin a run, with a new network if there is none yet."""
+        network = self.network if self._state else problem.new_network()
+        network.progress.position, network.progress.loss_sum = 0, 0.0
+        patience = problem.plan.patience if self.options.early_stopping else None
+        run = Run(network.progress.epoch, problem.plan.epochs, patience, problem.fingerprint())
+        self._state = State(problem.preprocessing, network, run)
+        return self
+
+    def reopen(self, problem: Problem) -> Model:
+        """In place of `start`: go on with the last run, to the number of epochs now in the options."""
+        run = self.state.run
+        if problem.fingerprint() != run.fingerprint:
+            raise ValueError("this is not the data that the run began with; give that, or train anew")
+        run.epochs = self.options.epochs or run.epochs
+        return self
+
+    def train(
+        self,
+        problem: Problem,
+        callback: Callback | None = None,
+        policy: Policy = stop_on_validation_loss,
+        on_progress: Callable[[float], None] | None = None,
+    ) -> Model:
+        """The last step of `fit`. `policy` decides after each epoch on stopping and on the learning rate."""
+        train(self.network, problem, self.state.run, policy, callback, on_progress)
+        return self
+
+    def _prepare(self, X: Any, y: Any, options: Options, sample_weight: Any, **extras: Any) -> Problem:
+        if self._state is None:
+            return prepare(X, y, options, get_backend(self.device), sample_weight, **extras)
+        fitted = self.preprocessing, self.network.architecture
+        return prepare(X, y, options, self.network.backend, sample_weight, fitted=fitted, **extras)
+
+    def judge_on(self, problem: Problem) -> Report:
+        """A report on the validation rows, or else the training rows: for its warnings, as it flatters."""
+        data, targets = problem.validation or problem.train, self.preprocessing.targets
+        picked = slice(None, None, 1 + len(data) // JUDGED_ROWS)
+        outputs = to_host(self.network.outputs(data.x[picked], data.scaling))
+        given: Any = data.targets if data.labels is None else data.labels
+        learned = to_host(given[picked])
+        return judge(
+            targets, learned if learned.ndim == 1 else targets.decide(learned), targets.decide(outputs)
+        )
+
+    def outputs(self, X: Any) -> np.ndarray:
+        """The network's outputs, on the host."""
+        state = self.state
+        network, scaling = state.network, state.scaling()
+        parts = state.preprocessing.encoder.encode_parts(X, network.dtype)
+        results = [to_host(network.outputs(part, scaling)) for part in parts]
+        outputs = results[0] if len(results) == 1 else np.concatenate(results)
+        if not (finite := np.isfinite(outputs)).all():
+            row = int(finite.all(axis=1).argmin())
+            raise ValueError(
+                f"row {row} of X is too far outside the training data to predict; check its units"
+            )
+        return outputs
+
+    def predict(self, X: Any) -> Any:
+        """Labels or numbers, (n,); with several targets, (n, targets). Columns are matched by name."""
+        return _like(self.preprocessing.targets.answers(self.outputs(X)), X)
+
+    def predict_proba(self, X: Any) -> Any:
+        """Probabilities, (n, classes), in the order of `classes`; for several labels, (n, labels)."""
+        return _like(self.preprocessing.targets.probabilities(self.outputs(X)), X)
+
+    def evaluate(self, X: Any, y: Any = None) -> Report:
+        """The score beside a constant answer's, and what else is amiss. A table may hold its own targets."""
+        return self.evaluate_parts([(X, y)])
+
+    def evaluate_parts(self, parts: Iterable[tuple[Any, Any]]) -> Report:
+        """As `evaluate`, over data that comes as a series of (X, y)."""
+        targets, actual, predicted = self.preprocessing.targets, [], []
+        for X, y in parts:
+            if y is None and is_table(X):
+                X, y = self.with_own_names(as_table(X)), targets.names
+            x, answers = separate(X, y, self.options)
+            actual.append(targets.read(answers, allow_unknown=True))
+            predicted.append(targets.decide(self.outputs(x)))
+        return judge(targets, np.concatenate(actual), np.concatenate(predicted))
+
+    def with_own_names(self, table: Table) -> Table:
+        """The table with the names that its columns, and the targets among them, had in training."""
+        encoder, targets = self.preprocessing
+        if isinstance(encoder, TableEncoder):
+            table = encoder.schema.align(table, encoder.names)
+        return table.renamed(targets.names)
+
+    def to(self, device: str) -> Model:
+        """Move to another device, and return this model."""
+        if self._state:
+            self.network.to(device)
+        self.device = device
+        return self
+
+    def save(self, path: PathLike) -> None:
+        """Write one file from which `gpunn.load` can serve, or resume training."""
+        storage.write(path, "model", saving.contents(self.state, self.options, self.metadata))
+
+    def export(self, path: PathLike) -> None:
+        """Write the preprocessing, the network and the labels as one ONNX graph."""
+        from gpunn.model.export import to_onnx
+
+        storage.write_atomically(path, to_onnx(self.preprocessing, self.network))
+
+    @classmethod
+    def from_contents(cls, contents: Contents, backend: Backend) -> Model:
+        model = cls(device=backend.name)
+        model._state, model.options, model.metadata = saving.restore(contents, backend)
+        return model
+
+
+def _like(result: np.ndarray, X: Any) -> Any:
+    """Numbers go back as the kind of array that came in."""
+    return result if type(X) is np.ndarray or result.dtype.kind not in "biuf" else like(result, X)

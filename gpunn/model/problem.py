@@ -1,0 +1,201 @@
+"""From a user's data and options to a problem that is ready to train, on a device."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpunn.architecture import Architecture
+from gpunn.backends.exchange import to_host
+from gpunn.backends.interface import Backend
+from gpunn.backends.operations import Array, Dataset, Scaling
+from gpunn.data.array_encoder import ArrayEncoder, as_samples, table_numbers
+from gpunn.data.splitting import split_rows, strata_of
+from gpunn.data.table import Cells, Table, as_table, is_table, listed
+from gpunn.data.table_encoder import Schema, TableEncoder
+from gpunn.data.targets import Targets, target_table
+from gpunn.inputs import check_length, make_dataset, one_for_each_row, relative_weights
+from gpunn.model import defaults
+from gpunn.model.defaults import Plan
+from gpunn.model.options import Options
+from gpunn.network import Network
+
+Encoder = ArrayEncoder | TableEncoder
+FINGERPRINT_BYTES = 1 << 22
+
+
+class Preprocessing(NamedTuple):
+    """All that is learned from the training rows before the network sees them."""
+
+    encoder: Encoder
+    targets: Targets
+
+    def device_scaling(self, backend: Backend) -> Scaling | None:
+        scaling = self.encoder.scaling
+        return scaling and Scaling(*map(backend.asarray, scaling))
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    preprocessing: Preprocessing
+    backend: Backend
+    train: Dataset
+    validation: Dataset | None
+    network_options: dict[str, Any]
+    plan: Plan
+
+    def new_network(self, **changes: Any) -> Network:
+        return Network(**self.network_options | changes, device=self.backend.name)
+
+    def fingerprint(self) -> int:
+        """A checksum of the targets, the weights and a spread of the inputs, to catch other data."""
+        checksum = 0
+        for data in filter(None, (self.train, self.validation)):
+            sample = data.x[:: 1 + data.x.nbytes // FINGERPRINT_BYTES]
+            for array in (sample, data.labels, data.targets, data.weights):
+                if array is not None:
+                    checksum = zlib.crc32(np.ascontiguousarray(to_host(array)).data, checksum)
+        return checksum
+
+
+def prepare(
+    X: Any,
+    y: Any,
+    options: Options,
+    backend: Backend,
+    sample_weight: Any = None,
+    validation: tuple[Any, Any] | None = None,
+    *,
+    fitted: tuple[Preprocessing, Architecture] | None = None,
+    classes: Any = None,
+    more_to_come: bool = False,
+) -> Problem:
+    """Check, split and encode the data, and choose the defaults. Nothing is trained.
+
+    With `fitted`, that preprocessing and architecture are kept. `classes` declares labels that `y` may lack,
+    and `more_to_come` that these rows are only the first.
+    """
+    x, answers = separate(X, y, options)
+    if len(x) == 0:
+        raise ValueError("X has no rows; give at least one")
+    targets = fitted[0].targets if fitted else Targets.infer(answers, options.task, classes)
+    values = targets.read(answers)
+    if not isinstance(x, Table):  # before the split, so that the row named is the user's
+        backend.refuse_non_finite(x.reshape(len(x), -1), np.dtype("float64"))
+    weights = None
+    if sample_weight is not None:
+        weights = relative_weights(to_host(one_for_each_row(sample_weight, "sample_weight", len(x), backend)))
+    rows, aside = _split(values, weights, targets.task, options, wanted=validation is None)
+    training = x[rows]
+    if fitted:
+        preprocessing, architecture = fitted
+    else:
+        encoder = _fit_encoder(training, _targets_among(x, answers), options, more_to_come)
+        preprocessing = Preprocessing(encoder, targets.fitted(values[rows], options.scale))
+    encoder, targets = preprocessing
+    outputs = len(targets.labels) if targets.task != "binary" else 1
+    shape = defaults.network_options(options, targets.task, len(training), encoder.width, outputs)
+    if fitted:
+        shape["sizes"] = list(architecture.sizes)
+    else:
+        architecture = Architecture.build(**{name: shape[name] for name in shape.keys() - {"init", "seed"}})
+    by_class = _class_weights(options.class_weight, targets, values[rows])
+    scaling = preprocessing.device_scaling(backend)
+
+    def dataset(x: Any, values: np.ndarray, weights: np.ndarray | None) -> Dataset:
+        if by_class is not None:
+            weights = by_class[values] * (1 if weights is None else weights)
+        inputs = encoder.encode(x, architecture.dtype, warn=False)
+        return make_dataset(backend, architecture, inputs, targets.scaled(values), weights, scaling)
+
+    held_out = None
+    if validation is not None:
+        if not isinstance(validation, tuple | list) or len(validation) != 2:
+            raise ValueError("validation must be a pair, (X, y)")
+        try:
+            other_x, other_answers = separate(*validation, options)
+            held_out = dataset(other_x, targets.read(other_answers), None)
+        except ValueError as error:
+            raise ValueError(f"in the validation set, {error}") from error
+    elif len(aside):
+        held_out = dataset(x[aside], values[aside], None if weights is None else weights[aside])
+    train = dataset(training, values[rows], None if weights is None else weights[rows])
+    return Problem(
+        preprocessing, backend, train, held_out, shape, defaults.plan(options, len(train), encoder.width)
+    )
+
+
+def separate(X: Any, y: Any, options: Options) -> tuple[Table | Array, Table]:
+    """The features, and the targets as a table. `y` may name columns of `X`."""
+    if y is None:
+        raise ValueError("there is no y; give the targets, or the name of their column")
+    x = as_table(X) if is_table(X) else as_samples(X)
+    if isinstance(y, str):
+        y = [y]
+    elif not (isinstance(x, Table) and isinstance(y, list) and y and all(_names(x, name) for name in y)):
+        answers = target_table(y)
+        check_length("y", len(answers), len(x))
+        return x, answers.blanked(options.na)
+    table = as_table(x)
+    return table, table.select(table.find(name) for name in y).blanked(options.na)
+
+
+def _names(table: Table, name: Any) -> bool:
+    return isinstance(name, str) and name in table.columns
+
+
+def _split(
+    values: np.ndarray, weights: np.ndarray | None, task: str, options: Options, wanted: bool
+) -> tuple[np.ndarray | slice, np.ndarray]:
+    """The training rows and the validation rows. A row of no weight is no use in judging."""
+    counted = np.arange(len(values)) if weights is None else np.flatnonzero(weights)
+    share = options.validation_fraction or defaults.validation_share(len(counted))
+    if not (wanted and options.early_stopping and share):
+        return slice(None), counted[:0]
+    aside = counted[split_rows(strata_of(values[counted], task), share, [options.seed, 2])[1]]
+    return np.delete(np.arange(len(values)), aside), aside
+
+
+def _targets_among(x: Table | Array, answers: Table) -> list[str]:
+    """The columns of `x` that are the targets, and so must not be learned from."""
+    shared = [name for name in answers.columns if isinstance(x, Table) and name in x.columns]
+    pairs = ((name, x.columns[name], answers.columns[name]) for name in shared)
+    return [name for name, a, b in pairs if a is b or np.array_equal(Cells.of(a).codes, Cells.of(b).codes)]
+
+
+def _fit_encoder(x: Table | Array, target_names: list[str], options: Options, more_to_come: bool) -> Encoder:
+    if not isinstance(x, Table):
+        if options.drop or options.keep or options.categorical or options.na:
+            raise ValueError("drop, keep, categorical and na are for tables, and this data is an array")
+        return ArrayEncoder.fit(x, options.scale)
+    drop, keep, categorical = (
+        [x.find(name, or_position=True) for name in names]
+        for names in (options.drop, options.keep, options.categorical)
+    )
+    if not options.scale:
+        names = [name for name in x.columns if name not in {*drop, *target_names}]
+        return ArrayEncoder.fit(table_numbers(x.select(names)), False, names)
+    left_out = dict.fromkeys(drop, "as asked")
+    schema = Schema(list(x.columns), x.named, target_names, list(options.na), left_out)
+    return TableEncoder.fit(x, schema, categorical, keep, more_to_come)
+
+
+def _class_weights(
+    chosen: str | Mapping[Any, float] | None, targets: Targets, labels: np.ndarray
+) -> np.ndarray | None:
+    if chosen is None:
+        return None
+    if targets.classes is None:
+        raise ValueError(f"class_weight needs one class for each row, not {targets.task}; use sample weights")
+    if isinstance(chosen, str):
+        return 1 / np.maximum(1, np.bincount(labels, minlength=len(targets.classes)))
+    weights = np.ones(len(targets.classes))
+    for label, weight in chosen.items():
+        if (code := targets.code(label)) < 0:
+            raise ValueError(f"class_weight names {label!r}, but the classes are {listed(targets.labels)}")
+        weights[code] = weight
+    return weights

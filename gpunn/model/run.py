@@ -1,0 +1,114 @@
+"""A training run: its loop, its early stopping, and the state from which it resumes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from gpunn import evaluation
+from gpunn.errors import check_integer
+from gpunn.interrupts import uninterrupted
+from gpunn.model.problem import Problem
+from gpunn.network import History, Network
+from gpunn.training import Trainer
+
+Callback = Callable[[History], bool | None]
+
+
+@dataclass(eq=False)
+class Run:
+    first_epoch: int  # of the network
+    epochs: int  # planned
+    patience: int | None  # None trains to the end and keeps the last weights
+    fingerprint: int  # of the data
+    history: History = field(default_factory=History)
+    best_epoch: int = 0  # counted from 1; 0 while there is none
+    stopped: bool = False
+    # Parameters in standard order. Between calls of `train` the network holds `best`, and `last` waits here.
+    best: np.ndarray | None = None
+    last: np.ndarray | None = None
+
+    @property
+    def epochs_done(self) -> int:
+        return len(self.history.loss)
+
+    @property
+    def finished(self) -> bool:
+        return self.stopped or self.epochs_done >= self.epochs
+
+    def keep_as_best(self, trainer: Trainer) -> None:
+        self.best, self.best_epoch = trainer.engine.read(trainer.engine.parameters), self.epochs_done
+
+    def to_data(self) -> dict[str, Any]:
+        data = {name: value for name, value in vars(self).items() if name not in ("best", "last")}
+        # JSON has no NaN.
+        history = {
+            name: [v if np.isfinite(v) else None for v in row] for name, row in asdict(self.history).items()
+        }
+        return data | {"history": history}
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> Run:
+        history = History(**{name: np.array(row, float).tolist() for name, row in data["history"].items()})
+        run = replace(cls(**data), history=history)
+        for name in ("first_epoch", "epochs", "best_epoch"):
+            check_integer(name, getattr(run, name), least=0)
+        check_integer("the number of epochs done", run.epochs_done, least=run.best_epoch)
+        return run
+
+
+# Called after each epoch. It may call `run.keep_as_best`, set `run.stopped` or replace `trainer.settings`.
+Policy = Callable[[Run, Trainer], None]
+
+
+def stop_on_validation_loss(run: Run, trainer: Trainer) -> None:
+    losses = run.history.val_loss
+    if run.patience is None or not losses:
+        return
+    if losses[-1] < (losses[run.best_epoch - 1] if run.best_epoch else np.inf):
+        run.keep_as_best(trainer)
+    run.stopped = run.epochs_done - run.best_epoch >= run.patience
+
+
+def train(
+    network: Network,
+    problem: Problem,
+    run: Run,
+    policy: Policy = stop_on_validation_loss,
+    callback: Callback | None = None,
+    on_progress: Callable[[float], None] | None = None,
+) -> None:
+    """Take `run` to its end. However this returns, the network then holds the best weights.
+
+    `on_progress` hears the number of epochs done, with its fraction. It and `callback` may save the model.
+    """
+    engine, settings = network.engine, problem.plan.settings
+    schedule = replace(settings.schedule, first_epoch=run.first_epoch, epochs=run.epochs)
+    report = on_progress and (lambda share: on_progress(run.epochs_done + share))
+    try:
+        with uninterrupted():
+            if run.last is not None:
+                engine.write(engine.parameters, run.last)
+                run.last = None
+        trainer = network.trainer(problem.train, replace(settings, schedule=schedule))
+        while not run.finished:
+            trainer.run_steps(report)
+            if held_out := problem.validation:
+                cost, outputs = evaluation.cost_and_outputs(engine, held_out)
+                accuracy = evaluation.accuracy(engine, held_out, outputs)
+            with uninterrupted():
+                run.history.loss.append(trainer.end_epoch())
+                if held_out:
+                    run.history.val_loss.append(cost)
+                    run.history.val_accuracy.append(accuracy)
+                policy(run, trainer)
+            if callback and callback(run.history):
+                run.stopped = True
+    finally:
+        with uninterrupted():
+            if run.best is not None and run.last is None:
+                run.last = engine.read(engine.parameters)
+                engine.write(engine.parameters, run.best)

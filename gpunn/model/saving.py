@@ -1,0 +1,72 @@
+"""A trained model's state, and its form in a file. See docs/model-file.md."""
+
+from typing import Any
+
+import numpy as np
+
+from gpunn.backends.interface import Backend
+from gpunn.backends.operations import Scaling
+from gpunn.data.array_encoder import ArrayEncoder
+from gpunn.data.table_encoder import TableEncoder
+from gpunn.data.targets import Targets
+from gpunn.model.options import Options
+from gpunn.model.problem import Preprocessing
+from gpunn.model.run import Run
+from gpunn.network import Network
+from gpunn.storage import Contents
+
+ENCODERS: dict[str, Any] = {"array": ArrayEncoder, "table": TableEncoder}
+ENCODER_PREFIX = "encoder."
+
+
+class State:
+    def __init__(self, preprocessing: Preprocessing, network: Network, run: Run) -> None:
+        self.preprocessing, self.network, self.run = preprocessing, network, run
+        self._placed: tuple[Backend | None, Scaling | None] = None, None
+
+    def scaling(self) -> Scaling | None:
+        """The inputs' scaling, on whichever device the network is now."""
+        backend = self.network.backend
+        if self._placed[0] is not backend:
+            self._placed = backend, self.preprocessing.device_scaling(backend)
+        return self._placed[1]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return State, (self.preprocessing, self.network, self.run)  # without what lies on a device
+
+
+def contents(state: State, options: Options, metadata: dict[str, Any]) -> Contents:
+    """The network's own entries hold the best weights, even in the middle of a run."""
+    network, run, (encoder, targets) = state.network, state.run, state.preprocessing
+    (header, tensors), (encoder_header, encoder_tensors) = network.contents(), encoder.contents()
+    if run.best is not None:
+        tensors["last"] = network.engine.read(network.engine.parameters) if run.last is None else run.last
+        for layer, (weights, biases) in enumerate(network.architecture.split(run.best), 1):
+            tensors[f"weights.{layer}"], tensors[f"biases.{layer}"] = weights, biases
+    header |= {
+        "options": options.to_data(),
+        "encoder": encoder_header,
+        "targets": targets.to_data(),
+        "run": run.to_data(),
+        "metadata": metadata,
+    }
+    return Contents(header, tensors | {ENCODER_PREFIX + name: t for name, t in encoder_tensors.items()})
+
+
+def restore(contents: Contents, backend: Backend) -> tuple[State, Options, dict[str, Any]]:
+    header, network = contents.header, Network.from_contents(contents, backend)
+    own = {
+        n.removeprefix(ENCODER_PREFIX): t for n, t in contents.tensors.items() if n.startswith(ENCODER_PREFIX)
+    }
+    encoder = ENCODERS[header["encoder"]["kind"]].from_contents(Contents(header["encoder"], own))
+    targets, run = Targets.from_data(header["targets"]), Run.from_data(header["run"])
+    outputs = (1, 2) if targets.task == "binary" else ()
+    if network.sizes[0] != encoder.width or network.sizes[-1] not in (len(targets.labels), *outputs):
+        raise ValueError("its network does not fit its columns and labels")
+    if run.best_epoch:
+        run.best = network.engine.read(network.engine.parameters)
+        run.last = contents.tensor("last", run.best.shape, network.dtype)
+        if not np.isfinite(run.last).all():
+            raise ValueError("some weights are not finite")
+    state = State(Preprocessing(encoder, targets), network, run)
+    return state, Options.from_data(header["options"]), dict(header["metadata"])
