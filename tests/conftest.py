@@ -1,12 +1,70 @@
 import pytest
 
+import gpunn
+from gpunn.backends.cuda.ways import Way
+from tests import emulator
+
+WAYS = [way.value for way in Way]
+
+
+def on_both_gpus(kinds):
+    real = [pytest.param(f"gpu-{kind}", marks=pytest.mark.gpu) for kind in kinds]
+    return [*(f"emulated-{kind}" for kind in kinds), *real]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail, not skip, the tests that need a GPU")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a real NVIDIA GPU")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        try:
+            gpunn.get_backend("cuda")
+        except gpunn.BackendUnavailableError as error:
+            if item.config.getoption("--require-gpu"):
+                pytest.fail(str(error), pytrace=False)
+            pytest.skip(f"needs a GPU: {error.cause}")
+
 
 @pytest.fixture(autouse=True)
 def no_device_override(monkeypatch):
     monkeypatch.delenv("GPUNN_DEVICE", raising=False)
 
 
-@pytest.fixture(params=["numpy", "cpu"])
+@pytest.fixture
+def emulated():
+    """The emulated machine, on which "cuda" and "cupy" run during this test."""
+    if reason := emulator.build.missing_tool():
+        pytest.skip(reason)
+    with pytest.MonkeyPatch.context() as patch:
+        emulator.install(patch)
+        yield emulator.MACHINE
+
+
+def select_device(request):
+    place, _, kind = request.param.rpartition("-")
+    if place == "emulated":
+        request.getfixturevalue("emulated")
+    if kind not in WAYS:
+        yield kind
+        return
+    backend = gpunn.get_backend("cuda")
+    backend.way = Way(kind)
+    yield "cuda"
+    backend.way = None
+
+
+@pytest.fixture(params=["numpy", "cpu", *on_both_gpus([*WAYS, "cupy"])])
 def device(request):
-    """The name of each backend in turn."""
-    return request.param
+    """The name of each backend in turn: "cuda" once for each of its ways, emulated and on a real GPU."""
+    yield from select_device(request)
+
+
+@pytest.fixture(params=on_both_gpus(WAYS))
+def cuda(request):
+    """The name "cuda", forced to each of its ways in turn, emulated and on a real GPU."""
+    yield from select_device(request)

@@ -1,8 +1,43 @@
-"""The GPU backends."""
+"""The GPU backends. Each module imports only from those on the lines above it.
 
+source, compiler, gpu, probe, layout: printing, compiling and launching kernels
+elementwise, arrays: the "cupy" device
+feed, tiling, tasks: a program as calls of device functions
+persistent, stages, cublas, replay, ways: the three ways to run those calls, and the choice among them
+engine: the "cuda" device
+"""
+
+import numpy as np
+
+from gpunn.backends.cuda import probe
 from gpunn.backends.interface import Backend
 from gpunn.errors import BackendUnavailableError
 
 
 def open_gpu(device: str) -> Backend:
-    raise BackendUnavailableError(device, "this version has no GPU backend", "Use device='cpu'.")
+    """The backend for "cuda", "cupy", "cuda:N" or "cupy:N", once kernels have run on it."""
+    kind, _, number = device.partition(":")
+    index, count = int(number or 0), probe.count_gpus(device)
+    if index >= count:
+        cause = f"this machine shows {count} GPU{'s' * (count > 1)}, numbered from 0"
+        raise BackendUnavailableError(device, cause, f"Use '{kind}:{count - 1}' or a lower number.", True)
+    cupy = probe.import_cupy(device)
+
+    from gpunn.backends.cuda.arrays import CupyBackend
+    from gpunn.backends.cuda.engine import CudaBackend
+    from gpunn.backends.cuda.gpu import Gpu
+
+    gpu = probe.attempt(device, "opening the GPU", lambda: Gpu(cupy, index))
+    backend = CudaBackend(device, gpu) if kind == "cuda" else CupyBackend(device, gpu)
+    probe.attempt(device, "a trial kernel", lambda: _try_kernels(backend, with_product=kind == "cupy"))
+    return backend
+
+
+def _try_kernels(backend: Backend, with_product: bool) -> None:
+    """Launch one of gpunn's kernels and one of CuPy's, which needs headers that gpunn's do not."""
+    with backend.activate():
+        z = backend.asarray(np.zeros((2, 2), np.float32))
+        backend.sigmoid(z, z, False)
+        result = backend.to_numpy((z @ z if with_product else z) + z)
+    if not np.array_equal(result, np.ones((2, 2))):
+        raise RuntimeError(f"it gave {result.tolist()} for a matrix of ones")

@@ -1,0 +1,57 @@
+"""Matrix products by cuBLAS. CuPy refuses to call it during capture, so this has a handle of its own."""
+
+import importlib
+
+import numpy as np
+
+from gpunn.backends.cuda.gpu import Gpu, address
+from gpunn.backends.cuda.tiling import Form, Shape
+from gpunn.backends.operations import Array
+
+WORKSPACE_BYTES = 32 << 20  # what NVIDIA advises for Hopper; without one, cuBLAS would allocate in the graph
+DATA_TYPES = {np.dtype("float32"): 0, np.dtype("float64"): 1}  # CUDA_R_32F and CUDA_R_64F
+Matrix = tuple[Array, int]  # row-major, with its stride
+
+
+class Cublas:
+    """Lasts as long as the process, because graphs hold the address of its workspace."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.cupy = gpu.cupy
+        self.library = importlib.import_module("nvmath.bindings.cublas")
+        self.workspace = gpu.cupy.empty(WORKSPACE_BYTES, np.uint8)
+        self.handle = self.library.create()
+        self.scalars = {dtype: np.array([1, 0], dtype) for dtype in DATA_TYPES}  # alpha and beta
+
+    def use_current_stream(self) -> None:
+        # Setting the stream also resets the workspace.
+        self.library.set_stream(self.handle, self.cupy.cuda.get_current_stream().ptr)
+        self.library.set_workspace(self.handle, self.workspace.data.ptr, WORKSPACE_BYTES)
+
+    def multiply(self, shape: Shape, a: Matrix, b: Matrix, result: Matrix, tf32: bool) -> None:
+        library, dtype = self.library, result[0].dtype
+        plain, transposed = library.Operation.N, library.Operation.T
+        if dtype == np.float64:
+            compute = library.ComputeType.COMPUTE_64F
+        else:
+            compute = library.ComputeType.COMPUTE_32F_FAST_TF32 if tf32 else library.ComputeType.COMPUTE_32F
+        alpha = self.scalars[dtype].ctypes.data
+        left, right, product = (
+            (address(array, dtype), DATA_TYPES[dtype], step) for array, step in (b, a, result)
+        )
+        # cuBLAS is column-major, so it sees each matrix transposed, and (A B)ᵀ = Bᵀ Aᵀ.
+        library.gemm_ex(
+            self.handle,
+            transposed if shape.form == Form.A_BT else plain,
+            transposed if shape.form == Form.AT_B else plain,
+            shape.columns,
+            shape.rows,
+            shape.depth,
+            alpha,
+            *left,
+            *right,
+            alpha + dtype.itemsize,
+            *product,
+            compute,
+            library.GemmAlgo.DEFAULT,
+        )

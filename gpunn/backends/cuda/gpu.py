@@ -1,0 +1,107 @@
+"""One GPU: its limits, its loaded kernels, and the one way in which they are launched."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpunn.backends.cuda.compiler import compiled_file
+from gpunn.backends.operations import Array
+
+OUT_OF_MEMORY_STATUS = 2  # in both the runtime's and the driver's numbering
+DEFAULT_SHARED_BYTES = 48 << 10
+
+
+class Limits(NamedTuple):
+    capability: int  # 90 for sm_90
+    multiprocessors: int
+    shared_bytes: int  # the most that one block may ask for
+
+
+class Pointer(NamedTuple):
+    """A kernel parameter that points to `dtype`. A parameter passed by value is declared as a bare dtype."""
+
+    dtype: np.dtype
+
+
+def address(array: Array | None, dtype: np.dtype) -> int:
+    """Where a kernel finds `array`. It will see neither the type nor the strides, so they are checked here."""
+    if array is None:
+        return 0
+    if array.dtype != dtype or not array.flags.c_contiguous:
+        raise TypeError(f"a kernel needs contiguous {dtype}, not {array.dtype} with strides {array.strides}")
+    return array.data.ptr
+
+
+class Kernel:
+    """A kernel with a declared signature. CuPy checks nothing, and passes a Python int as 64 bits."""
+
+    def __init__(
+        self, function: Any, signature: Sequence[Pointer | np.dtype], threads: int, shared: int
+    ) -> None:
+        self.function, self.signature, self.threads, self.shared = function, signature, threads, shared
+        if shared > DEFAULT_SHARED_BYTES:
+            function.max_dynamic_shared_size_bytes = shared
+
+    def __call__(self, blocks: int, *arguments: Any) -> None:
+        """Launch on the current stream."""
+        values = tuple(_as_declared(*pair) for pair in zip(arguments, self.signature, strict=True))
+        self.function((blocks,), (self.threads,), values, shared_mem=self.shared)
+
+
+def _as_declared(value: Any, declared: Pointer | np.dtype) -> Any:
+    if isinstance(declared, Pointer):
+        return np.uint64(address(value, declared.dtype))
+    if declared.names is None:
+        return declared.type(value)
+    if value.dtype != declared:
+        raise TypeError(f"a kernel needs the record {declared}, not {value.dtype}")
+    return value
+
+
+class Gpu:
+    def __init__(self, cupy: Any, index: int) -> None:
+        self.cupy, self.index = cupy, index
+        self.device = cupy.cuda.Device(index)
+        attributes = self.device.attributes
+        self.limits = Limits(
+            int(self.device.compute_capability),
+            attributes["MultiProcessorCount"],
+            attributes["MaxSharedMemoryPerBlockOptin"],
+        )
+        self.name = cupy.cuda.runtime.getDeviceProperties(index)["name"].decode()
+        self.lock = threading.RLock()  # prepared programs and cuBLAS have one workspace each
+        self._modules: dict[tuple[str, tuple[str, ...]], Any] = {}
+
+    @contextmanager
+    def activate(self) -> Iterator[None]:
+        cuda = self.cupy.cuda
+        try:
+            with self.device:
+                yield
+        except (
+            cuda.memory.OutOfMemoryError,
+            cuda.runtime.CUDARuntimeError,
+            cuda.driver.CUDADriverError,
+        ) as error:
+            if getattr(error, "status", OUT_OF_MEMORY_STATUS) != OUT_OF_MEMORY_STATUS:
+                raise
+            raise MemoryError(
+                f"GPU {self.index} ({self.name}) is full. {str(error).rstrip('.')}. Use a smaller batch_size, "
+                "fewer rows at a time, uint8 or float32 data, narrower layers, or device='cpu'"
+            ) from error
+
+    def module(self, source: str, options: tuple[str, ...]) -> Any:
+        if (source, options) not in self._modules:
+            path = compiled_file(self.cupy.cuda.nvrtc, source, options, self.limits.capability)
+            self._modules[source, options] = self.cupy.RawModule(path=str(path))
+        return self._modules[source, options]
+
+    def upload(self, values: np.ndarray) -> Array:
+        """A copy on the device. `cupy.asarray` would also pin, and keep, as much host memory again."""
+        array = self.cupy.empty(values.shape, values.dtype)
+        if values.size:
+            array.set(values)
+        return array

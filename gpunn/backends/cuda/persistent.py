@@ -1,0 +1,126 @@
+"""The small way: many steps in one launch of kernels/persistent.cu, with a block for each network."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from gpunn.backends.cuda.compiler import FOR_STEPS
+from gpunn.backends.cuda.feed import BYTE, INDEX, Feeds
+from gpunn.backends.cuda.gpu import Gpu, Kernel, Limits, Pointer
+from gpunn.backends.cuda.layout import offsets, round_up, stride
+from gpunn.backends.cuda.source import assemble, function, include
+from gpunn.backends.cuda.tasks import INPUT, SAMPLES, Buffer, Lowering, Recipe, Task, in_phases
+from gpunn.backends.cuda.tiling import WARP, Crew
+from gpunn.backends.operations import Array, Job, Kind
+
+THREADS = 384  # three warps for each scheduler, with 168 registers a thread
+CONTROL_BYTES = 640
+MAX_DEPTH = 8  # every layer is unrolled into the one kernel
+PHASE_CYCLES = 150
+SHARED_BYTES_PER_CYCLE, L2_BYTES_PER_CYCLE = 128, 32
+LAUNCH_CYCLES = 200_000_000  # about 0.1 s, far below a display watchdog's limit
+
+
+@dataclass(frozen=True)
+class BlockPlan:
+    source: str
+    shared_bytes: int
+    cycles: float  # an estimate for one step
+    uses_gradient: bool
+
+
+def block_rows(batch_size: int) -> int:
+    """The rows that the kernel is compiled for. Similar batch sizes share one."""
+    return batch_size if batch_size <= 16 else round_up(batch_size, 8)
+
+
+@lru_cache(maxsize=64)
+def plan_block(recipe: Recipe, rows: int, limits: Limits) -> BlockPlan | None:
+    """The kernel that trains in one block. None if this is no training step, or it does not fit."""
+    sizes, itemsize = recipe.architecture.sizes, recipe.architecture.dtype.itemsize
+    size, room = offsets(sizes)[-1], (limits.shared_bytes - CONTROL_BYTES) // itemsize
+    trains = recipe.rule is not None and recipe.program.has(Kind.GATHER)
+    if not trains or rows > THREADS or recipe.architecture.depth > MAX_DEPTH or size > room:
+        return None
+    tasks = Lowering(recipe, rows, Crew(THREADS, 1, in_shared_memory=True)).tasks()
+    buffers = sorted({buffer for task in tasks for buffer in task.buffers})
+    lengths = {
+        buffer: recipe.elements(buffer, rows) for buffer in buffers if buffer.name not in recipe.vectors
+    }
+    sources = Buffer("sources")
+    lengths[sources] = round_up(rows, 4)
+    state = len(recipe.vectors) - 1
+    resident = min(state, (room - sum(lengths.values())) // size)
+    if resident < 1:
+        return None
+    places, end = {}, resident * size
+    for buffer, length in lengths.items():
+        places[buffer], end = end, end + length
+
+    def pointer(operand: Buffer | int | None) -> str:
+        if not isinstance(operand, Buffer):
+            return "nullptr" if operand is None else str(operand)
+        if operand in places:
+            return f"shared + {places[operand]}"
+        vector, start = recipe.vectors.index(operand.name), offsets(sizes)[operand.layer - 1]
+        return (
+            f"shared + {vector * size + start}"
+            if vector < resident
+            else f"work.feed->vectors[{vector}] + {start}"
+        )
+
+    phases, lines = in_phases(tasks), []
+    for phase in phases:
+        lines.append("__syncthreads();")
+        for task, first_thread in zip(phase, _first_threads(phase), strict=True):
+            lines.append(f"work.rank = (threadIdx.x + {THREADS - first_thread}) % THREADS;")
+            lines.append(task.call.format(*map(pointer, task.operands)) + ";")
+    header = recipe.header(
+        THREADS=THREADS,
+        BATCH=rows,
+        SIZE=size,
+        RESIDENT=resident,
+        CONTROL_BYTES=CONTROL_BYTES,
+        INPUT_UNITS=sizes[0],
+        INPUT_STRIDE=stride(sizes[0]),
+        INPUT_AT=places[INPUT],
+        SAMPLES_AT=places[SAMPLES],
+        SOURCES_AT=places[sources],
+    )
+    step = function("DEVICE void run_step(Work& work, real* shared)", lines[1:])
+    uses_gradient = any(buffer.name == "gradient" for buffer in buffers)
+    # The products' estimates count the weights' traffic, but not that of the other vectors.
+    far = state - resident + 2 * uses_gradient
+    traffic = 2 * size * itemsize * ((resident - 1) / SHARED_BYTES_PER_CYCLE + far / L2_BYTES_PER_CYCLE)
+    cycles = sum(task.cycles for task in tasks) + len(phases) * PHASE_CYCLES + traffic
+    source = assemble(header, recipe.includes() + step + include("persistent.cu"))
+    return BlockPlan(source, CONTROL_BYTES + end * itemsize, cycles, uses_gradient)
+
+
+def _first_threads(phase: list[Task]) -> list[int]:
+    """Each task of a phase starts on the warp after the last one's end, so that small ones run side by side."""
+    firsts = [0]
+    for task in phase[:-1]:
+        firsts.append((firsts[-1] + round_up(task.threads, WARP)) % THREADS)
+    return firsts
+
+
+@lru_cache(maxsize=64)
+def _kernel(gpu: Gpu, plan: BlockPlan) -> Kernel:
+    train = gpu.module(plan.source, FOR_STEPS).get_function("train")
+    return Kernel(train, (Pointer(BYTE), INDEX, INDEX), THREADS, plan.shared_bytes)
+
+
+def run_blocks(
+    gpu: Gpu, plan: BlockPlan, dtype: np.dtype, jobs: Sequence[tuple[Job, Sequence[Array]]]
+) -> list[np.ndarray]:
+    """Run each job in a block of its own, on its vectors, and return its losses."""
+    kernel, feeds = _kernel(gpu, plan), Feeds(gpu, dtype, jobs)
+    records = gpu.upload(feeds.records)
+    waves = -(-len(jobs) // gpu.limits.multiprocessors)
+    limit = max(1, int(LAUNCH_CYCLES / (plan.cycles * waves)))
+    for first in range(0, max(len(job.steps) for job, _ in jobs), limit):
+        kernel(len(jobs), records, first, limit)
+    return feeds.losses()

@@ -1,0 +1,285 @@
+"""A recorded program as calls of the device functions in `kernels/`, which all three ways share."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
+
+import numpy as np
+
+from gpunn.architecture import Architecture
+from gpunn.backends.cuda import feed, tiling
+from gpunn.backends.cuda.layout import offsets, padded, stride
+from gpunn.backends.cuda.source import definitions, device_function, include
+from gpunn.backends.cuda.tiling import WARP, Crew, Form, Shape
+from gpunn.backends.operations import Kind, Operation, Program
+from gpunn.formulas.dropout import RANDOM_BITS
+from gpunn.formulas.updates import Rule
+
+# A block reads this many weights from L2 in less time than a launch takes, so such layers share a kernel.
+SMALL_LAYER = 16_384
+SMALL_INPUT = 256
+MAX_CLIP_WARPS = 1024
+MOMENTS = ("moment1", "moment2")
+FILES = {kind: f"{kind.name.lower()}.cuh" for kind in Kind} | {Kind.ACCUMULATE: "gradient.cuh"}
+
+
+class Buffer(NamedTuple):
+    """A layer's part of one of the engine's vectors, or a matrix that lasts for one step."""
+
+    name: str
+    layer: int = 0
+
+
+INPUT, SAMPLES = Buffer("a", 0), Buffer("samples")
+SQUARES, CLIP_FACTOR = Buffer("squares"), Buffer("clip_factor")
+
+
+class Runner(Enum):
+    ROW_BLOCKS = auto()  # each block takes a few rows, so that only a barrier parts it from the next task
+    CREW = auto()  # all the threads share it
+    CUBLAS = auto()
+
+
+@dataclass(frozen=True)
+class Task:
+    runner: Runner
+    operands: tuple[Buffer | int | None, ...]
+    writes: frozenset[Buffer]
+    call: str = ""  # C++, with {} for each operand
+    threads: int = 0  # how many it can use
+    cycles: float = 0
+    has_loss: bool = False
+    also_reads: frozenset[Buffer] = frozenset()
+    shape: Shape | None = None  # for cuBLAS, whose operands are A, B and the product
+
+    @property
+    def buffers(self) -> set[Buffer]:
+        return {operand for operand in self.operands if isinstance(operand, Buffer)} | self.also_reads
+
+
+class Recipe(NamedTuple):
+    """All that the kernels of a program are specialised to, apart from the batch and the GPU."""
+
+    architecture: Architecture
+    program: Program
+    rule: Rule | None  # None if the program has no UPDATE
+    stored: np.dtype  # the type of x
+
+    def header(self, **constants: int) -> str:
+        """What the kernel files include as "formulas.cuh"."""
+        dtype, head = self.architecture.dtype, self.architecture.head
+        constants |= {"SOFTMAX": head.softmax, "MOMENTS": self.rule.moments if self.rule else 0}
+        text = definitions({"real": dtype, "stored": self.stored}, constants) + feed.declarations(dtype)
+        formulas = {
+            "activation": self.architecture.activation.value_and_slope,
+            "head_output": head.output,
+            "cost_and_error": head.cost_and_error,
+        } | ({"update_rule": self.rule.formula} if self.rule else {})
+        text += "".join(device_function(name, formula, dtype) for name, formula in formulas.items())
+        return text + device_function("random_bits", RANDOM_BITS, np.dtype("uint32"))
+
+    def includes(self) -> str:
+        return include(*(FILES[kind] for kind in Kind if self.program.has(kind)))
+
+    @property
+    def vectors(self) -> tuple[str, ...]:
+        """The names of the engine's vectors, in the order of `Feed.vectors`."""
+        return ("parameters", *MOMENTS[: self.rule.moments if self.rule else 0], "gradient")
+
+    def elements(self, buffer: Buffer, rows: int) -> int:
+        """The length of a buffer that is no part of a vector, in whole packs."""
+        sizes = self.architecture.sizes
+        if buffer.name == "product":
+            return sizes[buffer.layer] * stride(sizes[buffer.layer - 1])
+        fixed = {SAMPLES: 4 * rows, SQUARES: 2 * MAX_CLIP_WARPS, CLIP_FACTOR: 4}
+        return fixed.get(buffer, rows * stride(sizes[buffer.layer]))
+
+
+@dataclass(frozen=True)
+class Lowering:
+    """Turns operations into tasks for batches of about `rows`. There is a method for each `Kind`."""
+
+    recipe: Recipe
+    rows: int
+    crew: Crew
+    block_rows: int = 0  # the rows of each block in a ROW_BLOCKS task; 0 for no such tasks
+    cublas_cycles: float = np.inf  # a product that would take longer goes to cuBLAS; at 0, every one does
+
+    def tasks(self) -> list[Task]:
+        """Every operation but GATHER, whose place each way decides."""
+        operations, tasks = list(self.recipe.program.operations), list[Task]()
+        while operations:
+            kind, layer = operations.pop(0)
+            if kind == Kind.GRADIENT and operations[:1] == [Operation(Kind.UPDATE, layer)]:
+                operations.pop(0)
+                tasks += self._gradient(layer, *self._descend(layer, fused=True))
+            elif kind != Kind.GATHER:
+                tasks += getattr(self, kind.name.lower())(layer)
+        return tasks
+
+    def gather(self, a: Buffer = INPUT, samples: Buffer = SAMPLES, ahead: int = 0) -> Task:
+        call = f"gather<{self._width(0)}, {ahead}>(work, {{}}, {{}})"
+        runner = self._runner(self._sizes[0] <= SMALL_INPUT and not ahead)
+        threads = self.rows * padded(self._sizes[0]) // 4
+        return Task(runner, (a, samples), frozenset({a, samples}), call, threads)
+
+    def forward(self, layer: int) -> Iterator[Task]:
+        hidden = layer < self.recipe.architecture.depth
+        a = Buffer("a", layer)
+        slopes = Buffer("slopes", layer) if hidden and self.recipe.program.has(Kind.PROPAGATE) else None
+        keep = "VALUES_AND_SLOPES" if slopes else "VALUES" if hidden else "Z_ONLY"
+        factors, writes = (Buffer("a", layer - 1), Buffer("parameters", layer)), {a, slopes or a}
+        shape = Shape(Form.A_BT, self.rows, self._sizes[layer], padded(self._sizes[layer - 1]))
+        call = f"forward<TILE, {self._widths(layer)}, {keep}>(work, {{}}, {{}}, {{}}, {{}}, {{}})"
+        task = self._product(shape, self._row_runner(layer), call, (*factors, a, slopes, layer), writes)
+        if not self._is_for_cublas(task):
+            yield task
+            return
+        yield Task(Runner.CUBLAS, (*factors, a), frozenset({a}), shape=shape)
+        if hidden:
+            call = f"finish_forward<{self._width(layer)}, {keep}>(work, {{}}, {{}}, {{}})"
+            yield Task(Runner.CREW, (a, slopes, layer), task.writes, call, self.rows * shape.columns // 4)
+
+    def output(self, _: int) -> Iterator[Task]:
+        yield self._head("output", (), has_loss=False)
+
+    def output_error(self, layer: int) -> Iterator[Task]:
+        yield self._head("output_error", (SAMPLES, Buffer("delta", layer)), has_loss=True)
+
+    def propagate(self, layer: int) -> Iterator[Task]:
+        factors = (Buffer("delta", layer), Buffer("parameters", layer))
+        slopes, result = Buffer("slopes", layer - 1), Buffer("delta", layer - 1)
+        shape = Shape(Form.A_B, self.rows, self._sizes[layer - 1], self._sizes[layer])
+        call = f"propagate<TILE, {self._widths(layer)}>(work, {{}}, {{}}, {{}}, {{}})"
+        task = self._product(shape, self._row_runner(layer), call, (*factors, slopes, result), {result})
+        if not self._is_for_cublas(task):
+            yield task
+            return
+        yield Task(Runner.CUBLAS, (*factors, result), task.writes, shape=shape)
+        call = f"finish_propagate<{self._width(layer - 1)}>(work, {{}}, {{}})"
+        yield Task(Runner.CREW, (slopes, result), task.writes, call, self.rows * shape.columns // 4)
+
+    def gradient(self, layer: int, accumulate: bool = False) -> Iterator[Task]:
+        ending = f"KeepGradient<{self._width(layer - 1)}, {str(accumulate).lower()}>{{{{work, {{}}, {{}}}}}}"
+        result = Buffer("gradient", layer)
+        return self._gradient(layer, ending, (Buffer("parameters", layer), result), {result})
+
+    def accumulate(self, layer: int) -> Iterator[Task]:
+        return self.gradient(layer, accumulate=True)
+
+    def clip(self, _: int) -> Iterator[Task]:
+        size = offsets(self._sizes)[-1]
+        warps = min(MAX_CLIP_WARPS, self.crew.multiprocessors * self.crew.threads // WARP, size // 512 + 1)
+        whole = frozenset(Buffer("gradient", layer) for layer in range(1, len(self._sizes)))
+        call = f"sum_squares<{size}, {warps}>(work, {{}}, {{}})"
+        operands = (Buffer("gradient", 1), SQUARES)
+        yield Task(Runner.CREW, operands, frozenset({SQUARES}), call, warps * WARP, also_reads=whole)
+        call = f"clip_factor<{warps}>(work, {{}}, {{}})"
+        yield Task(Runner.CREW, (SQUARES, CLIP_FACTOR), frozenset({CLIP_FACTOR}), call, WARP)
+
+    def update(self, layer: int) -> Iterator[Task]:
+        ending, state, writes = self._descend(layer, fused=False)
+        factor = CLIP_FACTOR if self.recipe.program.has(Kind.CLIP) else None
+        call = f"update<{self._widths(layer)}>(work, {{}}, {{}}, {ending})"
+        packs = self._sizes[layer] * padded(self._sizes[layer - 1]) // 4
+        yield Task(Runner.CREW, (Buffer("gradient", layer), factor, *state), frozenset(writes), call, packs)
+
+    def _descend(self, layer: int, fused: bool) -> tuple[str, tuple[Buffer, ...], set[Buffer]]:
+        state = tuple(Buffer(name, layer) for name in self.recipe.vectors[:-1])
+        pointers = "{{" + ", ".join(["{}"] * len(state)) + "}}"
+        return (
+            f"Descend<{self._width(layer - 1)}, {str(fused).lower()}>{{{{work, {pointers}}}}}",
+            state,
+            set(state),
+        )
+
+    def _gradient(
+        self, layer: int, ending: str, state: tuple[Buffer, ...], writes: set[Buffer]
+    ) -> Iterator[Task]:
+        factors = (Buffer("delta", layer), Buffer("a", layer - 1))
+        shape = Shape(Form.AT_B, self._sizes[layer], padded(self._sizes[layer - 1]), self.rows)
+        call = f"gradient<TILE, {self._widths(layer)}>(work, {{}}, {{}}, {ending})"
+        task = self._product(shape, Runner.CREW, call, (*factors, *state), writes)
+        if shape.columns == 4 or not self._is_for_cublas(task):
+            yield task
+            return
+        result = Buffer("product", layer)
+        most = shape._replace(columns=shape.columns - 4)
+        yield Task(Runner.CUBLAS, (*factors, result), frozenset({result}), shape=most)
+        call = f"finish_gradient<TILE, {self._widths(layer)}>(work, {{}}, {{}}, {{}}, {ending})"
+        operands, packs = (*factors, result, *state), most.rows * most.columns // 4
+        yield self._product(shape._replace(columns=4), Runner.CREW, call, operands, writes, packs)
+
+    def _product(
+        self,
+        shape: Shape,
+        runner: Runner,
+        call: str,
+        operands: tuple[Buffer | int | None, ...],
+        writes: set[Buffer],
+        least_threads: int = 0,
+    ) -> Task:
+        crew, itemsize = self.crew, self.recipe.architecture.dtype.itemsize
+        if runner == Runner.ROW_BLOCKS:
+            shape, crew = shape._replace(rows=self.block_rows), crew._replace(multiprocessors=1)
+        tile = tiling.best_tile(shape, crew, itemsize)
+        threads, cycles = (
+            max(least_threads, WARP * tile.warps(shape)),
+            tiling.cycles(shape, tile, crew, itemsize),
+        )
+        call, has_penalty = call.replace("TILE", str(tile)), shape.form == Form.AT_B
+        return Task(runner, operands, frozenset(writes), call, threads, cycles, has_penalty)
+
+    def _head(self, name: str, more: tuple[Buffer, ...], has_loss: bool) -> Task:
+        depth, units = self.recipe.architecture.depth, self._sizes[-1]
+        lanes = min(WARP, 1 << (units - 1).bit_length())
+        # Where rows outnumber the groups of lanes, a lane takes up to eight units before a group takes two rows.
+        while lanes * (self.block_rows or self.rows) > self.crew.threads and lanes > 1 and units <= 4 * lanes:
+            lanes //= 2
+        call = f"{name}<{self._width(depth)}, {lanes}>(work{', {}' * (1 + len(more))})"
+        operands = (Buffer("a", depth), *more)
+        return Task(
+            self._runner(True), operands, frozenset(more[1:]), call, self.rows * lanes, has_loss=has_loss
+        )
+
+    def _is_for_cublas(self, task: Task) -> bool:
+        return not self.cublas_cycles or (task.runner == Runner.CREW and task.cycles > self.cublas_cycles)
+
+    def _row_runner(self, layer: int) -> Runner:
+        return self._runner(self._sizes[layer] * self._sizes[layer - 1] <= SMALL_LAYER)
+
+    def _runner(self, is_small: bool) -> Runner:
+        return Runner.ROW_BLOCKS if is_small and self.block_rows else Runner.CREW
+
+    @property
+    def _sizes(self) -> tuple[int, ...]:
+        return self.recipe.architecture.sizes
+
+    def _width(self, layer: int) -> str:
+        return f"Width<{self._sizes[layer]}, {stride(self._sizes[layer])}>"
+
+    def _widths(self, layer: int) -> str:
+        return f"{self._width(layer - 1)}, {self._width(layer)}"
+
+
+def in_phases(tasks: list[Task]) -> list[list[Task]]:
+    """Group tasks that do not depend on each other, each as late as it can go.
+
+    That brings every layer's update into the last phase, where together they fill the GPU.
+    """
+    phases: list[list[Task]] = []  # from the last backwards
+    next_use: dict[Buffer, int] = {}
+    next_write: dict[Buffer, int] = {}
+    for task in reversed(tasks):
+        later = [
+            (next_use if buffer in task.writes else next_write).get(buffer, -1) for buffer in task.buffers
+        ]
+        phase = 1 + max(later)
+        if phase == len(phases):
+            phases.append([])
+        phases[phase].insert(0, task)
+        for buffer in task.buffers:
+            next_use[buffer] = max(phase, next_use.get(buffer, -1))
+        next_write |= dict.fromkeys(task.writes, phase)
+    return phases[::-1]

@@ -1,0 +1,99 @@
+"""Choosing a product's register tile, by a rough count of cycles. kernels/product.cuh explains the tiles."""
+
+from collections.abc import Iterator
+from enum import StrEnum
+from functools import lru_cache
+from itertools import product
+from typing import NamedTuple
+
+from gpunn.backends.cuda.layout import WIDE
+
+WARP = 32
+SCHEDULERS = 4  # of a multiprocessor; each issues one warp's instruction a cycle
+PACK_CYCLES = 4  # shared memory and L1 give 128 bytes a cycle, and a warp's 16-byte load is 512
+SHARED_LATENCY, GLOBAL_LATENCY, SHUFFLE_LATENCY = 30, 300, 30
+ENDING_INSTRUCTIONS, TILE_INSTRUCTIONS = 12, 40
+
+
+class Form(StrEnum):
+    A_BT = "A_BT"
+    A_B = "A_B"
+    AT_B = "AT_B"
+
+
+class Shape(NamedTuple):
+    form: Form
+    rows: int
+    columns: int
+    depth: int
+
+
+class Crew(NamedTuple):
+    """The threads that share an operation."""
+
+    threads: int  # in a block
+    multiprocessors: int  # 1 for a single block
+    in_shared_memory: bool
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    split: int
+    unroll: int
+
+    def __str__(self) -> str:
+        return f"Tile<{self.rows}, {self.columns}, {self.split}, {self.unroll}>"
+
+    def warps(self, shape: Shape) -> int:
+        return _ceil(_ceil(shape.rows, self.rows) * _ceil(shape.columns, self.columns) * self.split, WARP)
+
+
+def candidates(form: Form, crew: Crew, itemsize: int) -> Iterator[Tile]:
+    """Every tile whose sums and operands leave the compiler enough registers."""
+    words = itemsize // 4
+    most_sums, most_operands = (64, 56) if crew.in_shared_memory else (32, 64)
+    heights = (4, 8) if form == Form.AT_B else (1, 2, 3, 4, 5, 6, 8, 10)
+    widths = (1, 2, 3, 4, 5, 6, 8) if form == Form.A_BT else (4, 8)
+    for rows, columns, split in product(heights, widths, (1, 2, 4, 8, 16, 32)):
+        operands = (rows + columns) * (1 if form == Form.AT_B else 4) * words
+        if rows * columns * words <= most_sums and operands <= most_operands:
+            # Unrolling puts more loads in flight, which matters most when they come from L2.
+            unroll = min(2 if crew.in_shared_memory else 8, most_operands // operands)
+            yield Tile(rows, columns, split, unroll)
+
+
+def cycles(shape: Shape, tile: Tile, crew: Crew, itemsize: int) -> float:
+    """The time on the busiest multiprocessor: issue slots or load bandwidth, plus unhidden latency."""
+    step, sums = 1 if shape.form == Form.AT_B else 4, tile.rows * tile.columns
+    turns = _ceil(shape.depth, step * tile.split)
+    left, right = tile.rows * step / 4, tile.columns * step / 4  # packs loaded in a turn
+    if shape.form != Form.A_BT:  # past a split of 4, eight neighbouring lanes no longer read one line
+        traffic = (left / 2 + right) * max(1, tile.split / 4)
+    elif tile.split >= 8:
+        traffic = left + right
+    else:  # lanes read different rows of B, which is free only in shared memory with an odd stride
+        traffic = left / 2 + right * (1 if crew.in_shared_memory and shape.depth < WIDE else 8)
+    kept = _ceil(sums, tile.split)
+    rounds = tile.split.bit_length() - 1
+    shuffles = sum(_ceil(sums, 2 << halving) for halving in range(rounds))
+    issue = turns * (sums * step + left + right + 4) + 4 * shuffles + kept * ENDING_INSTRUCTIONS
+    loading = (turns * traffic * PACK_CYCLES + shuffles + 2 * kept) * itemsize / 4
+    wait = SHARED_LATENCY if crew.in_shared_memory else GLOBAL_LATENCY
+    latency = (_ceil(turns, tile.unroll) + _ceil(kept, 8)) * wait + rounds * SHUFFLE_LATENCY
+
+    in_block, warps = crew.threads // WARP, tile.warps(shape)
+    if crew.multiprocessors > 1:
+        warps = _ceil(_ceil(warps, in_block), crew.multiprocessors) * min(warps, in_block)
+    resident = in_block if crew.multiprocessors == 1 else 2 * in_block
+    busy = max(_ceil(warps, SCHEDULERS) * (issue + TILE_INSTRUCTIONS), warps * loading)
+    return busy + _ceil(warps, resident) * latency
+
+
+@lru_cache(maxsize=1024)
+def best_tile(shape: Shape, crew: Crew, itemsize: int) -> Tile:
+    return min(candidates(shape.form, crew, itemsize), key=lambda tile: cycles(shape, tile, crew, itemsize))
+
+
+def _ceil(a: int, b: int) -> int:
+    return -(-a // b)

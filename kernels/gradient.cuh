@@ -1,0 +1,59 @@
+// GRADIENT and ACCUMULATE: BP3 and BP4, G = δᵀ A_prev + l2 W. δ is (rows, Out), A_prev is (rows, In), and G
+// is (Out, In). The ending is `KeepGradient`, or `Descend` from update.cuh, which never stores G.
+#include "product.cuh"
+
+// In a pack of four, the compiler knows which one place could be the bias's.
+template <class In, int N>
+DEVICE bool is_bias(int column, int i) {
+    return (N == 1 || i == In::UNITS % 4) && column + i == In::UNITS;
+}
+
+template <class In, int N>
+DEVICE void add_penalty(Work& work, int column, const Pack<N>& w, Pack<N>& g) {
+    if (work.step.l2 == 0) return;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+        const real pull = is_bias<In, N>(column, i) ? real(0) : work.step.l2 * w.at[i];
+        g.at[i] += pull;
+        work.loss += real(0.5f) * pull * w.at[i];
+    }
+}
+
+template <class In, bool ACCUMULATE>
+struct KeepGradient {
+    Work& work;
+    const real* w;
+    real* gradient;
+
+    template <int N>
+    struct Fetched {
+        Pack<N> w, so_far;
+    };
+
+    template <int N>
+    DEVICE Fetched<N> fetch(int row, int column) const {
+        return {load<N>(In::row(w, row) + column), ACCUMULATE ? load<N>(In::row(gradient, row) + column) : Pack<N>{}};
+    }
+
+    template <int N>
+    DEVICE void finish(int row, int column, Pack<N> g, const Fetched<N>& fetched) const {
+        add_penalty<In>(work, column, fetched.w, g);
+#pragma unroll
+        for (int i = 0; i < N; ++i) g.at[i] += fetched.so_far.at[i];
+        store(In::row(gradient, row) + column, g);
+    }
+};
+
+template <class T, class In, class Out, class Ending>
+DEVICE void gradient(const Work& work, const real* delta, const real* a_prev, Ending ending) {
+    multiply<AT_B, T, Out, In, 0, In::PADDED>(work, delta, a_prev, Out::UNITS, work.rows, ending);
+}
+
+// As `gradient`, where cuBLAS has left all but the bias's pack of columns in `product`. Giving it that pack
+// too would turn a width of 1024 into 1028, and cost it a further wave of tiles.
+template <class T, class In, class Out, class Ending>
+DEVICE void finish_gradient(const Work& work, const real* delta, const real* a_prev, const real* product,
+                            Ending ending) {
+    multiply<AT_B, T, Out, In, In::PADDED - 4, 4>(work, delta, a_prev, Out::UNITS, work.rows, ending);
+    finish_matrix<In, In::PADDED - 4>(work, product, Out::UNITS, ending);
+}

@@ -1,0 +1,23 @@
+// OUTPUT_ERROR: BP1 with the cost. Rows past the end of a short batch get δ = 0, which is all that the
+// products need in order to ignore them.
+#include "head.cuh"
+
+template <class Out, int LANES>
+DEVICE void output_error(Work& work, const real* z, const real* samples, real* delta) {
+    using Row = HeadRow<Out, LANES>;
+    const real* targets = work.feed->targets;
+    for (int base = Row::first_of_warp(work); base < work.rows; base += work.threads / LANES) {
+        const Row head(work, z, base);
+        if (!head.inside) continue;
+        const Sample sample = reinterpret_cast<const Sample*>(samples)[head.row];
+        const bool counts = head.row < work.step.rows;
+        const real factor = sample.weight * work.step.scale;
+        for (int unit = head.lane; unit < Out::UNITS; unit += LANES) {
+            const long long place = (long long)sample.source * Out::UNITS + unit;
+            real results[2];
+            cost_and_error({head.input(unit), targets ? targets[place] : real(unit == sample.label)}, results);
+            if (counts) work.loss += results[0] * factor;
+            Out::row(delta, head.row)[unit] = counts ? results[1] * factor : real(0);
+        }
+    }
+}

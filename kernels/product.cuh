@@ -1,0 +1,137 @@
+// The one matrix product, with a fused ending.
+//
+// SPLIT lanes of a warp share a tile of ROWS x COLUMNS sums, held in registers. Each takes every SPLIT-th
+// step of the depth, with 16-byte loads, so that even ten rows or ten columns occupy many threads. Shuffles
+// then add the lanes' sums and deal them out, so that all lanes share the ending too. There are no barriers.
+//
+// An ending has `fetch<N>(row, column)`, which loads what it needs, and `finish(row, column, sums, fetched)`.
+// They are apart so that several loads can be in flight before the first store.
+#include "work.cuh"
+
+template <int ROWS_, int COLUMNS_, int SPLIT_, int UNROLL_>
+struct Tile {
+    static constexpr int ROWS = ROWS_, COLUMNS = COLUMNS_, SPLIT = SPLIT_, UNROLL = UNROLL_;
+};
+
+enum Form { A_BT, A_B, AT_B };  // A Bᵀ, A B and Aᵀ B, of row-major matrices
+
+// A tile's columns lie apart, so that neighbouring lanes read neighbouring rows or packs of B: whole cache
+// lines in global memory, and distinct banks in shared memory.
+template <Form FORM, int ACROSS>
+DEVICE int column_of(int tile_column, int j) {
+    return FORM == A_BT ? tile_column + j * ACROSS : 4 * (tile_column + j / 4 * ACROSS) + j % 4;
+}
+
+// This lane's part of the sums of one tile. Tiles that overhang an edge read the edge again.
+template <Form FORM, class T, class A, class B, int COLUMNS, int ACROSS>
+DEVICE void sum_tile(real (&sums)[T::ROWS * T::COLUMNS], const real* a, const real* b, int rows, int depth,
+                     int row, int tile_column, int part) {
+    constexpr int STEP = FORM == AT_B ? 1 : 4, A_PACKS = FORM == AT_B ? T::ROWS / 4 : T::ROWS;
+#pragma unroll T::UNROLL
+    for (int k = STEP * part; k < depth; k += STEP * T::SPLIT) {
+        Pack<4> left[A_PACKS];
+#pragma unroll
+        for (int i = 0; i < A_PACKS; ++i)
+            left[i] = load<4>(FORM == AT_B ? A::row(a, k) + lesser(row + 4 * i, (rows - 1) & ~3)
+                                           : A::row(a, lesser(row + i, rows - 1)) + k);
+        if constexpr (FORM == A_BT) {
+#pragma unroll
+            for (int j = 0; j < T::COLUMNS; ++j) {
+                const int column = lesser(column_of<FORM, ACROSS>(tile_column, j), COLUMNS - 1);
+                const Pack<4> right = load<4>(B::row(b, column) + k);
+#pragma unroll
+                for (int d = 0; d < 4; ++d)
+#pragma unroll
+                    for (int i = 0; i < T::ROWS; ++i) sums[i * T::COLUMNS + j] += left[i].at[d] * right.at[d];
+            }
+        } else {
+#pragma unroll
+            for (int d = 0; d < STEP; ++d) {
+                if (depth % STEP != 0 && k + d >= depth) continue;
+#pragma unroll
+                for (int j = 0; j < T::COLUMNS; j += 4) {
+                    const int column = lesser(column_of<FORM, ACROSS>(tile_column, j), COLUMNS - 4);
+                    const Pack<4> right = load<4>(B::row(b, k + d) + column);
+#pragma unroll
+                    for (int i = 0; i < T::ROWS; ++i) {
+                        const real factor = FORM == AT_B ? left[i / 4].at[i % 4] : left[i].at[d];
+#pragma unroll
+                        for (int c = 0; c < 4; ++c) sums[i * T::COLUMNS + j + c] += factor * right.at[c];
+                    }
+                }
+            }
+        }
+    }
+}
+
+// Adds COUNT sums over PARTS lanes. Each round halves what a lane keeps: finally, sums `first` to `end`.
+template <int COUNT, int PARTS, int LANE_STEP, int SIZE>
+DEVICE void deal_sums(real (&sums)[SIZE], int part, int& first, int& end) {
+    if constexpr (PARTS > 1) {
+        constexpr int KEPT = (COUNT + 1) / 2;
+        const bool upper = part & (PARTS / 2);
+#pragma unroll
+        for (int i = 0; i < KEPT; ++i) {
+            const real low = sums[i], high = i + KEPT < COUNT ? sums[(i + KEPT) % SIZE] : real(0);
+            const real other = __shfl_xor_sync(ALL_LANES, upper ? low : high, PARTS / 2 * LANE_STEP);
+            sums[i] = (upper ? high : low) + other;
+        }
+        if (upper) first += KEPT;
+        else end = lesser(end, first + KEPT);
+        deal_sums<KEPT, PARTS / 2, LANE_STEP>(sums, part, first, end);
+    }
+}
+
+// Gives `ending` the product's `rows` rows, and COLUMNS columns from FIRST on. A and B are Widths.
+template <Form FORM, class T, class A, class B, int FIRST, int COLUMNS, class Ending>
+DEVICE void multiply(const Work& work, const real* a, const real* b, int rows, int depth, Ending ending) {
+    constexpr int SIZE = T::ROWS * T::COLUMNS, ACROSS = (COLUMNS + T::COLUMNS - 1) / T::COLUMNS;
+    constexpr int TILES_IN_WARP = WARP / T::SPLIT;
+    // Eight neighbouring lanes are served together, so they go the way in which B is contiguous.
+    constexpr bool ALONG_DEPTH = FORM == A_BT && T::SPLIT >= 8;
+    constexpr int N = FORM != A_BT && SIZE % (4 * T::SPLIT) == 0 ? 4 : 1;
+    constexpr int PACKS = ((SIZE + T::SPLIT - 1) / T::SPLIT) / N, IN_FLIGHT = sizeof(real) == 4 ? 2 : 1;
+
+    const int lane = work.rank & (WARP - 1), tiles = (rows + T::ROWS - 1) / T::ROWS * ACROSS;
+    const int part = ALONG_DEPTH ? lane % T::SPLIT : lane / TILES_IN_WARP;
+    const int tile_in_warp = ALONG_DEPTH ? lane / T::SPLIT : lane % TILES_IN_WARP;
+#pragma unroll 1
+    for (int base = work.rank / WARP * TILES_IN_WARP; base < tiles; base += work.threads / T::SPLIT) {
+        const int tile = base + tile_in_warp, top = tile / ACROSS * T::ROWS, tile_column = tile % ACROSS;
+        real sums[SIZE] = {};
+        sum_tile<FORM, T, A, B, COLUMNS, ACROSS>(sums, a, b + FIRST, rows, depth, top, tile_column, part);
+        int first = 0, end = SIZE;
+        deal_sums<SIZE, T::SPLIT, (ALONG_DEPTH ? 1 : TILES_IN_WARP)>(sums, part, first, end);
+#pragma unroll
+        for (int group = 0; group < PACKS; group += IN_FLIGHT) {
+            decltype(ending.template fetch<N>(0, 0)) fetched[IN_FLIGHT] = {};
+#pragma unroll
+            for (int turn = 0; turn < 2 * IN_FLIGHT; ++turn) {  // all fetches, then all finishes
+                const int slot = turn % IN_FLIGHT, pack = group + slot, index = first + pack * N;
+                const int row = top + index / T::COLUMNS;
+                const int column = column_of<FORM, ACROSS>(tile_column, index % T::COLUMNS);
+                if (pack >= PACKS || index >= end || row >= rows || column >= COLUMNS) continue;
+                if (turn < IN_FLIGHT) {
+                    fetched[slot] = ending.template fetch<N>(row, FIRST + column);
+                } else {
+                    Pack<N> values;
+#pragma unroll
+                    for (int i = 0; i < N; ++i) values.at[i] = sums[(pack * N + i) % SIZE];
+                    ending.finish(row, FIRST + column, values, fetched[slot]);
+                }
+            }
+        }
+    }
+}
+
+// Gives `ending` the first COLUMNS columns, in whole packs, of a matrix that is already there, as from cuBLAS.
+template <class W, int COLUMNS, class Ending>
+DEVICE void finish_matrix(const Work& work, const real* matrix, int rows, Ending ending) {
+    constexpr int ACROSS = (COLUMNS + 3) / 4;
+#pragma unroll 1
+    for (int index = work.rank; index < rows * ACROSS; index += work.threads) {
+        const int row = index / ACROSS, column = index % ACROSS * 4;
+        const Pack<4> values = load<4>(W::row(matrix, row) + column);
+        ending.finish(row, column, values, ending.template fetch<4>(row, column));
+    }
+}

@@ -1,0 +1,49 @@
+// UPDATE: the update rule on a layer's weights, biases and MOMENTS moments, all (Out, In).
+#include "gradient.cuh"
+
+// FUSED is true as the ending of the gradient's product, which leaves the L2 term to it.
+template <class In, bool FUSED>
+struct Descend {
+    Work& work;
+    real* state[1 + MOMENTS];  // W, then its moments
+    real factor = 1;
+
+    template <int N>
+    struct Fetched {
+        Pack<N> state[1 + MOMENTS];
+    };
+
+    template <int N>
+    DEVICE Fetched<N> fetch(int row, int column) const {
+        Fetched<N> fetched;
+#pragma unroll
+        for (int k = 0; k <= MOMENTS; ++k) fetched.state[k] = load<N>(In::row(state[k], row) + column);
+        return fetched;
+    }
+
+    template <int N>
+    DEVICE void finish(int row, int column, Pack<N> g, Fetched<N> now) const {
+        const Step& step = work.step;
+        if constexpr (FUSED) add_penalty<In>(work, column, now.state[0], g);
+#pragma unroll
+        for (int i = 0; i < N; ++i) {
+            const real decay = is_bias<In, N>(column, i) ? real(0) : step.decay;
+            real inputs[7 + MOMENTS] = {
+                now.state[0].at[i], FUSED ? g.at[i] : g.at[i] * factor, step.rate, decay, step.c0, step.c1, step.c2};
+            real outputs[1 + MOMENTS];
+#pragma unroll
+            for (int k = 0; k < MOMENTS; ++k) inputs[7 + k] = now.state[1 + k].at[i];
+            update_rule(inputs, outputs);
+#pragma unroll
+            for (int k = 0; k <= MOMENTS; ++k) now.state[k].at[i] = outputs[k];
+        }
+#pragma unroll
+        for (int k = 0; k <= MOMENTS; ++k) store(In::row(state[k], row) + column, now.state[k]);
+    }
+};
+
+template <class In, class Out>
+DEVICE void update(const Work& work, const real* gradient, const real* clip_factor, Descend<In, false> ending) {
+    if (clip_factor) ending.factor = *clip_factor;
+    finish_matrix<In, In::PADDED>(work, gradient, Out::UNITS, ending);
+}

@@ -1,0 +1,61 @@
+// Lets g++ build CUDA source for the host. It includes nothing, so that a build takes a fraction of a second.
+#define __device__
+#define __global__
+#define __shared__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+#define __align__(bytes) __attribute__((aligned(bytes)))
+
+struct Index {
+    unsigned x;
+};
+
+extern "C" {
+extern Index threadIdx, blockIdx;
+void __syncthreads();
+unsigned long long exchange_with_lane(unsigned mask, unsigned long long bits, int distance);
+}
+
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, int distance) {
+    union {
+        unsigned long long bits;
+        T value;
+    } word = {0};
+    word.value = value;
+    word.bits = exchange_with_lane(mask, word.bits, distance);
+    return word.value;
+}
+
+inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
+
+#define OVERLOAD(name)                                           \
+    inline float name(float x) { return __builtin_##name##f(x); } \
+    inline double name(double x) { return __builtin_##name(x); }
+OVERLOAD(fabs) OVERLOAD(sqrt) OVERLOAD(exp) OVERLOAD(expm1) OVERLOAD(log) OVERLOAD(log1p) OVERLOAD(tanh)
+inline float fmax(float x, float y) { return __builtin_fmaxf(x, y); }
+inline double fmax(double x, double y) { return __builtin_fmax(x, y); }
+
+// Like the driver, a launch is given only the address of each argument's bytes.
+template <unsigned long... I>
+struct Positions {};
+
+template <class... Parameters, unsigned long... I>
+void call_with(void (*kernel)(Parameters...), void** arguments, Positions<I...>) {
+    kernel(*static_cast<Parameters*>(arguments[I])...);
+}
+
+template <class... Parameters>
+void call_kernel(void (*kernel)(Parameters...), void** arguments) {
+    call_with(kernel, arguments, Positions<__integer_pack(sizeof...(Parameters))...>{});
+}
+
+template <class... Parameters>
+const int* sizes_of(void (*)(Parameters...)) {
+    static const int sizes[] = {sizeof(Parameters)..., 0};
+    return sizes;
+}
+
+#define EXPORT(kernel)                                                                    \
+    extern "C" void kernel##_entry(void** arguments) { call_kernel(kernel, arguments); } \
+    extern "C" const int* kernel##_sizes() { return sizes_of(kernel); }
