@@ -49,11 +49,14 @@ DEVICE void gradient(const Work& work, const real* delta, const real* a_prev, En
     multiply<AT_B, T, Out, In, 0, In::PADDED>(work, delta, a_prev, Out::UNITS, work.rows, ending);
 }
 
-// As `gradient`, where cuBLAS has left all but the bias's pack of columns in `product`. Giving it that pack
-// too would turn a width of 1024 into 1028, and cost it a further wave of tiles.
+// Only the pack of columns that holds the bias, where cuBLAS does the rest.
 template <class T, class In, class Out, class Ending>
-DEVICE void finish_gradient(const Work& work, const real* delta, const real* a_prev, const real* product,
-                            Ending ending) {
+DEVICE void bias_gradient(const Work& work, const real* delta, const real* a_prev, Ending ending) {
     multiply<AT_B, T, Out, In, In::PADDED - 4, 4>(work, delta, a_prev, Out::UNITS, work.rows, ending);
-    finish_matrix<In, In::PADDED - 4>(work, product, Out::UNITS, ending);
+}
+
+// As `gradient`, where cuBLAS has left the first COLUMNS columns in `product`.
+template <class In, class Out, int COLUMNS, class Ending>
+DEVICE void finish_gradient(const Work& work, const real* product, Ending ending) {
+    finish_matrix<In, COLUMNS>(work, product, Out::UNITS, ending);
 }

@@ -12,7 +12,7 @@ struct HeadRow {
         const int wanted = warp_row + work.rank % WARP / LANES;
         inside = wanted < work.rows;
         row = work.first_row + lesser(wanted, work.rows - 1);
-        lane = work.rank % LANES;
+        lane = work.rank & (LANES - 1);
         z = Out::row(matrix, row);
         if constexpr (SOFTMAX) {
             largest = z[0];

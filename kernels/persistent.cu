@@ -24,8 +24,8 @@ DEVICE void move_state(const Feed* feed, real* shared) {
     }
 }
 
-// Block b runs its feed's steps from `first` on, at most `limit` of them.
-extern "C" __global__ void __launch_bounds__(THREADS, 1) train(const Feed* feeds, int first, int limit) {
+// Block b runs the steps of feed b.
+extern "C" __global__ void __launch_bounds__(THREADS, 1) train(const Feed* feeds) {
     using Input = Width<INPUT_UNITS, INPUT_STRIDE>;
     constexpr int ACROSS = Input::PADDED / 4, PACKS = BATCH * ACROSS;
     // As much of a batch as 24 registers a thread can hold comes early. Any more is read when it is needed.
@@ -36,8 +36,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) train(const Feed* feeds
     real* shared = reinterpret_cast<real*>(shared_memory + CONTROL_BYTES);
     int* next_sources = reinterpret_cast<int*>(shared + SOURCES_AT);
     const Feed* feed = &control.feed;
-    const int thread = threadIdx.x, count = lesser(feeds[blockIdx.x].count - first, limit);
-    if (count <= 0) return;
+    const int thread = threadIdx.x, count = feeds[blockIdx.x].count;
+    if (count == 0) return;
     if (thread < FEED_WORDS)
         reinterpret_cast<int*>(&control.feed)[thread] = reinterpret_cast<const int*>(feeds + blockIdx.x)[thread];
     move_state<true>(feeds + blockIdx.x, shared);
@@ -49,9 +49,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) train(const Feed* feeds
     for (int s = -3; s < count; ++s) {
         int step_word = 0, source = 0;
         Sample sample = {};
-        Pack<4, stored> features[EARLY] = {};
+        Features features[EARLY] = {};
         if (thread < STEP_WORDS)
-            step_word = reinterpret_cast<const int*>(feed->steps + first + lesser(s + 3, count - 1))[thread];
+            step_word = reinterpret_cast<const int*>(feed->steps + lesser(s + 3, count - 1))[thread];
         if (s >= -2 && thread < BATCH) source = source_of(feed, control.steps[(s + 2) & 3], thread);
         if (s >= -1) {
             if (thread < BATCH) sample = fetch_sample(feed, next_sources[thread]);
@@ -64,13 +64,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) train(const Feed* feeds
         }
 
         if (s >= 0) {
-            Work work{feed, first + s, control.steps[s & 3], thread, THREADS, 0, BATCH, 0};
-            run_step(work, shared);
+            Work work{feed, s, control.steps[s & 3], thread, THREADS, 0, BATCH, 0};
+            // Hiding that this never changes stops the compiler from keeping every operation's addresses
+            // in registers across steps, which makes deeper networks spill.
+            unsigned opaque_thread = thread;
+            asm volatile("" : "+r"(opaque_thread));
+            __builtin_assume(opaque_thread < THREADS);
+            run_step(work, shared, opaque_thread);
             post_loss(work.loss, control.loss_of_warps);
         }
         __syncthreads();
 
-        if (s >= 0 && thread == THREADS - 1) feed->losses[first + s] = collect_loss(control.loss_of_warps);
+        if (s >= 0 && thread == THREADS - 1) feed->losses[s] = collect_loss(control.loss_of_warps);
         if (thread < STEP_WORDS) reinterpret_cast<int*>(&control.steps[(s + 3) & 3])[thread] = step_word;
         if (s >= -1) {
             if (thread < BATCH) reinterpret_cast<Sample*>(shared + SAMPLES_AT)[thread] = sample;
@@ -83,7 +88,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) train(const Feed* feeds
             if constexpr (EARLY < NEEDED) {
                 for (int index = thread + EARLY * THREADS; index < PACKS; index += THREADS) {
                     const int row = index / ACROSS, column = index % ACROSS * 4;
-                    const Pack<4, stored> late = fetch_features<Input>(feed, next_sources[row], column);
+                    const Features late = fetch_features<Input>(feed, next_sources[row], column);
                     store_features<Input>(feed, shared + INPUT_AT, row, column, late);
                 }
             }

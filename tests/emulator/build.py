@@ -83,7 +83,7 @@ class Nvrtc:
             prog.image = path.read_bytes()
 
     def getCUBIN(self, prog):
-        return prog.image
+        return prog.image[:-1]  # as CuPy does
 
     def getProgramLog(self, prog):
         return prog.log

@@ -32,7 +32,8 @@ def set_workspace(handle, workspace, workspace_size_in_bytes):
 
 
 def gemm_ex(
-    handle, transa, transb, m, n, k, alpha, a, atype, lda, b, btype, ldb, beta, c, ctype, ldc, compute_type, algo
+    handle, transa, transb, m, n, k, alpha, a, atype, lda, b, btype, ldb,
+    beta, c, ctype, ldc, compute_type, algo,
 ):  # fmt: skip
     state, dtype, call = _handles[handle], _DATA_TYPES[ctype], (transa, transb, m, n, k, compute_type)
     MACHINE.require_device(state.device)

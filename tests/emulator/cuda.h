@@ -4,6 +4,7 @@
 #define __shared__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
+#define __builtin_assume(condition) ((condition) ? void() : __builtin_trap())
 #define __align__(bytes) __attribute__((aligned(bytes)))
 
 struct Index {

@@ -1,4 +1,4 @@
-"""The state of the emulated machine: its cards, their memory, the current stream, and what the host has done."""
+"""The emulated machine: its cards, their memory, the current stream, and what the host has done."""
 
 import itertools
 import threading

@@ -23,7 +23,9 @@ def compile_source(nvrtc: Any, source: str, options: Sequence[str], capability: 
     program = nvrtc.createProgram(source, "gpunn.cu", (), ())
     try:
         nvrtc.compileProgram(program, (*options, f"--gpu-architecture={target}"))
-        return nvrtc.getCUBIN(program) if native else nvrtc.getPTX(program), nvrtc.getProgramLog(program)
+        image = nvrtc.getCUBIN(program) if native else nvrtc.getPTX(program)
+        # CuPy drops the last byte as if it ended a string, which leaves a cubin's ELF tables one byte short.
+        return image + b"\0", nvrtc.getProgramLog(program)
     except nvrtc.NVRTCError as error:
         log = nvrtc.getProgramLog(program).strip()
         raise RuntimeError(f"NVRTC could not compile for {target}: {log or error}") from error

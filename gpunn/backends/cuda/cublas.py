@@ -9,7 +9,8 @@ from gpunn.backends.cuda.tiling import Form, Shape
 from gpunn.backends.operations import Array
 
 WORKSPACE_BYTES = 32 << 20  # what NVIDIA advises for Hopper; without one, cuBLAS would allocate in the graph
-DATA_TYPES = {np.dtype("float32"): 0, np.dtype("float64"): 1}  # CUDA_R_32F and CUDA_R_64F
+# CUDA_R_32F and CUDA_R_64F
+DATA_TYPES: dict[np.dtype, int] = {np.dtype("float32"): 0, np.dtype("float64"): 1}
 Matrix = tuple[Array, int]  # row-major, with its stride
 
 

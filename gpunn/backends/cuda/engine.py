@@ -91,7 +91,10 @@ class CudaEngine(Engine):
 
     def recipe(self, job: Job) -> Recipe:
         rule = self.rule if job.program.has(Kind.UPDATE) else None
-        return Recipe(self.architecture, job.program, rule, job.data.x.dtype)
+        x, read = job.data.x, (job.data.x, *(job.data.scaling or ()))
+        # A user's slice of an array need not be aligned.
+        in_packs = x.shape[1] % 4 == 0 and all(a.data.ptr % min(16, 4 * a.itemsize) == 0 for a in read)
+        return Recipe(self.architecture, job.program, rule, x.dtype, in_packs)
 
     def rows(self, job: Job) -> int:
         """The rows to prepare for. In training a short last batch is padded, so slicing changes no sum."""

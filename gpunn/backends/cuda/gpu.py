@@ -27,7 +27,7 @@ class Pointer(NamedTuple):
 
 
 def address(array: Array | None, dtype: np.dtype) -> int:
-    """Where a kernel finds `array`. It will see neither the type nor the strides, so they are checked here."""
+    """Where a kernel finds `array`. It sees neither the type nor the strides, so they are checked here."""
     if array is None:
         return 0
     if array.dtype != dtype or not array.flags.c_contiguous:
@@ -89,8 +89,8 @@ class Gpu:
             if getattr(error, "status", OUT_OF_MEMORY_STATUS) != OUT_OF_MEMORY_STATUS:
                 raise
             raise MemoryError(
-                f"GPU {self.index} ({self.name}) is full. {str(error).rstrip('.')}. Use a smaller batch_size, "
-                "fewer rows at a time, uint8 or float32 data, narrower layers, or device='cpu'"
+                f"GPU {self.index} ({self.name}) is full. {str(error).rstrip('.')}. Use a smaller "
+                "batch_size, fewer rows at a time, uint8 or float32 data, narrower layers, or device='cpu'"
             ) from error
 
     def module(self, source: str, options: tuple[str, ...]) -> Any:

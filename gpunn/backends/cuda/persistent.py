@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 
 from gpunn.backends.cuda.compiler import FOR_STEPS
-from gpunn.backends.cuda.feed import BYTE, INDEX, Feeds
+from gpunn.backends.cuda.feed import BYTE, Feeds
 from gpunn.backends.cuda.gpu import Gpu, Kernel, Limits, Pointer
 from gpunn.backends.cuda.layout import offsets, round_up, stride
 from gpunn.backends.cuda.source import assemble, function, include
@@ -21,6 +21,7 @@ MAX_DEPTH = 8  # every layer is unrolled into the one kernel
 PHASE_CYCLES = 150
 SHARED_BYTES_PER_CYCLE, L2_BYTES_PER_CYCLE = 128, 32
 LAUNCH_CYCLES = 200_000_000  # about 0.1 s, far below a display watchdog's limit
+LAUNCH_STEPS = 1 << 17  # over all blocks; the host prepares the next launch's steps while one runs
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,8 @@ def plan_block(recipe: Recipe, rows: int, limits: Limits) -> BlockPlan | None:
     for phase in phases:
         lines.append("__syncthreads();")
         for task, first_thread in zip(phase, _first_threads(phase), strict=True):
-            lines.append(f"work.rank = (threadIdx.x + {THREADS - first_thread}) % THREADS;")
+            rank = f"(thread + {THREADS - first_thread}) % THREADS" if first_thread else "thread"
+            lines.append(f"work.rank = {rank};")
             lines.append(task.call.format(*map(pointer, task.operands)) + ";")
     header = recipe.header(
         THREADS=THREADS,
@@ -89,7 +91,7 @@ def plan_block(recipe: Recipe, rows: int, limits: Limits) -> BlockPlan | None:
         SAMPLES_AT=places[SAMPLES],
         SOURCES_AT=places[sources],
     )
-    step = function("DEVICE void run_step(Work& work, real* shared)", lines[1:])
+    step = function("DEVICE void run_step(Work& work, real* shared, unsigned thread)", lines[1:])
     uses_gradient = any(buffer.name == "gradient" for buffer in buffers)
     # The products' estimates count the weights' traffic, but not that of the other vectors.
     far = state - resident + 2 * uses_gradient
@@ -100,7 +102,7 @@ def plan_block(recipe: Recipe, rows: int, limits: Limits) -> BlockPlan | None:
 
 
 def _first_threads(phase: list[Task]) -> list[int]:
-    """Each task of a phase starts on the warp after the last one's end, so that small ones run side by side."""
+    """Each task starts on the warp after the last one's end, so that small ones run side by side."""
     firsts = [0]
     for task in phase[:-1]:
         firsts.append((firsts[-1] + round_up(task.threads, WARP)) % THREADS)
@@ -110,17 +112,20 @@ def _first_threads(phase: list[Task]) -> list[int]:
 @lru_cache(maxsize=64)
 def _kernel(gpu: Gpu, plan: BlockPlan) -> Kernel:
     train = gpu.module(plan.source, FOR_STEPS).get_function("train")
-    return Kernel(train, (Pointer(BYTE), INDEX, INDEX), THREADS, plan.shared_bytes)
+    return Kernel(train, (Pointer(BYTE),), THREADS, plan.shared_bytes)
 
 
 def run_blocks(
     gpu: Gpu, plan: BlockPlan, dtype: np.dtype, jobs: Sequence[tuple[Job, Sequence[Array]]]
 ) -> list[np.ndarray]:
     """Run each job in a block of its own, on its vectors, and return its losses."""
-    kernel, feeds = _kernel(gpu, plan), Feeds(gpu, dtype, jobs)
-    records = gpu.upload(feeds.records)
-    waves = -(-len(jobs) // gpu.limits.multiprocessors)
-    limit = max(1, int(LAUNCH_CYCLES / (plan.cycles * waves)))
-    for first in range(0, max(len(job.steps) for job, _ in jobs), limit):
-        kernel(len(jobs), records, first, limit)
-    return feeds.losses()
+    kernel, waves = _kernel(gpu, plan), -(-len(jobs) // gpu.limits.multiprocessors)
+    limit = max(1, min(int(LAUNCH_CYCLES / (plan.cycles * waves)), LAUNCH_STEPS // len(jobs)))
+    launched = []
+    for first in range(0, max(1, *(len(job.steps) for job, _ in jobs)), limit):
+        parts = [(job._replace(steps=job.steps[first : first + limit]), vectors) for job, vectors in jobs]
+        feeds = Feeds(gpu, dtype, parts)
+        records = gpu.upload(feeds.records)
+        kernel(len(jobs), records)
+        launched.append((feeds, records))
+    return [np.concatenate(parts) for parts in zip(*(feeds.losses() for feeds, _ in launched), strict=True)]

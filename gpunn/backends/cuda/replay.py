@@ -80,7 +80,7 @@ class Replay:
         return feeds.losses()[0]
 
     def _capture(self) -> dict[int, Any]:
-        # cuBLAS loads a shape's kernel on first use, which cannot happen in a capture. This writes only scratch.
+        # cuBLAS loads a shape's kernel on first use, which a capture forbids. This writes only scratch.
         self._direct_cublas()
         for stage in self.plan.stages:
             if isinstance(stage, Task):

@@ -61,6 +61,7 @@ def _groups(tasks: list[Task]) -> list[list[Task]]:
     """Tasks that can share a launch: a run of those that go by rows, or independent ones side by side."""
     groups: list[list[Task]] = []
     for phase in in_phases(tasks):
+        phase.sort(key=lambda task: -task.cycles)  # blocks start in order, and the slowest should start first
         for runner in Runner:
             for index, task in enumerate(task for task in phase if task.runner == runner):
                 may_join = runner == Runner.ROW_BLOCKS or (runner == Runner.CREW and index > 0)

@@ -1,7 +1,7 @@
 """A recorded program as calls of the device functions in `kernels/`, which all three ways share."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -20,6 +20,8 @@ from gpunn.formulas.updates import Rule
 SMALL_LAYER = 16_384
 SMALL_INPUT = 256
 MAX_CLIP_WARPS = 1024
+MEMORY_BYTES_PER_CYCLE = 20  # for each multiprocessor
+CUBLAS_TILE = 64
 MOMENTS = ("moment1", "moment2")
 FILES = {kind: f"{kind.name.lower()}.cuh" for kind in Kind} | {Kind.ACCUMULATE: "gradient.cuh"}
 
@@ -52,6 +54,7 @@ class Task:
     has_loss: bool = False
     also_reads: frozenset[Buffer] = frozenset()
     shape: Shape | None = None  # for cuBLAS, whose operands are A, B and the product
+    beside: tuple["Task", ...] = ()  # these work on other columns of the same buffers, in the same phase
 
     @property
     def buffers(self) -> set[Buffer]:
@@ -65,11 +68,13 @@ class Recipe(NamedTuple):
     program: Program
     rule: Rule | None  # None if the program has no UPDATE
     stored: np.dtype  # the type of x
+    x_in_packs: bool  # whether x and its scaling can be read four values at a time
 
     def header(self, **constants: int) -> str:
         """What the kernel files include as "formulas.cuh"."""
         dtype, head = self.architecture.dtype, self.architecture.head
-        constants |= {"SOFTMAX": head.softmax, "MOMENTS": self.rule.moments if self.rule else 0}
+        moments = self.rule.moments if self.rule else 0
+        constants |= {"SOFTMAX": head.softmax, "MOMENTS": moments, "X_IN_PACKS": self.x_in_packs}
         text = definitions({"real": dtype, "stored": self.stored}, constants) + feed.declarations(dtype)
         formulas = {
             "activation": self.architecture.activation.value_and_slope,
@@ -201,15 +206,22 @@ class Lowering:
         shape = Shape(Form.AT_B, self._sizes[layer], padded(self._sizes[layer - 1]), self.rows)
         call = f"gradient<TILE, {self._widths(layer)}>(work, {{}}, {{}}, {ending})"
         task = self._product(shape, Runner.CREW, call, (*factors, *state), writes)
-        if shape.columns == 4 or not self._is_for_cublas(task):
+        # The last launch streams the whole state through memory anyway, which hides a product that long.
+        state_bytes = 2 * len(state) * offsets(self._sizes)[-1] * self.recipe.architecture.dtype.itemsize
+        hidden = state_bytes / (MEMORY_BYTES_PER_CYCLE * self.crew.multiprocessors)
+        if not self._is_for_cublas(task, hidden):
             yield task
             return
-        result = Buffer("product", layer)
-        most = shape._replace(columns=shape.columns - 4)
-        yield Task(Runner.CUBLAS, (*factors, result), frozenset({result}), shape=most)
-        call = f"finish_gradient<TILE, {self._widths(layer)}>(work, {{}}, {{}}, {{}}, {ending})"
-        operands, packs = (*factors, result, *state), most.rows * most.columns // 4
-        yield self._product(shape._replace(columns=4), Runner.CREW, call, operands, writes, packs)
+        call = f"bias_gradient<TILE, {self._widths(layer)}>(work, {{}}, {{}}, {ending})"
+        bias = self._product(shape._replace(columns=4), Runner.CREW, call, task.operands, writes)
+        # The bias's pack would turn a width of 1024 into 1028, which may cost cuBLAS a further wave of tiles.
+        apart = self._sizes[layer - 1] % CUBLAS_TILE == 0 and bias.cycles <= hidden
+        result, shape = Buffer("product", layer), shape._replace(columns=shape.columns - 4 * apart)
+        yield Task(Runner.CUBLAS, (*factors, result), frozenset({result}), shape=shape)
+        call = f"finish_gradient<{self._widths(layer)}, {shape.columns}>(work, {{}}, {ending})"
+        packs = shape.rows * shape.columns // 4
+        finish = Task(Runner.CREW, (result, *state), task.writes, call, packs, has_loss=True)
+        yield replace(finish, also_reads=frozenset(factors), beside=(bias,)) if apart else finish
 
     def _product(
         self,
@@ -218,23 +230,19 @@ class Lowering:
         call: str,
         operands: tuple[Buffer | int | None, ...],
         writes: set[Buffer],
-        least_threads: int = 0,
     ) -> Task:
         crew, itemsize = self.crew, self.recipe.architecture.dtype.itemsize
         if runner == Runner.ROW_BLOCKS:
             shape, crew = shape._replace(rows=self.block_rows), crew._replace(multiprocessors=1)
         tile = tiling.best_tile(shape, crew, itemsize)
-        threads, cycles = (
-            max(least_threads, WARP * tile.warps(shape)),
-            tiling.cycles(shape, tile, crew, itemsize),
-        )
+        threads, cycles = WARP * tile.warps(shape), tiling.cycles(shape, tile, crew, itemsize)
         call, has_penalty = call.replace("TILE", str(tile)), shape.form == Form.AT_B
         return Task(runner, operands, frozenset(writes), call, threads, cycles, has_penalty)
 
     def _head(self, name: str, more: tuple[Buffer, ...], has_loss: bool) -> Task:
         depth, units = self.recipe.architecture.depth, self._sizes[-1]
         lanes = min(WARP, 1 << (units - 1).bit_length())
-        # Where rows outnumber the groups of lanes, a lane takes up to eight units before a group takes two rows.
+        # With too few threads, a lane takes up to eight units before a group of lanes takes two rows.
         while lanes * (self.block_rows or self.rows) > self.crew.threads and lanes > 1 and units <= 4 * lanes:
             lanes //= 2
         call = f"{name}<{self._width(depth)}, {lanes}>(work{', {}' * (1 + len(more))})"
@@ -243,8 +251,9 @@ class Lowering:
             self._runner(True), operands, frozenset(more[1:]), call, self.rows * lanes, has_loss=has_loss
         )
 
-    def _is_for_cublas(self, task: Task) -> bool:
-        return not self.cublas_cycles or (task.runner == Runner.CREW and task.cycles > self.cublas_cycles)
+    def _is_for_cublas(self, task: Task, hidden_cycles: float = 0) -> bool:
+        is_slow = task.runner == Runner.CREW and task.cycles > self.cublas_cycles + hidden_cycles
+        return is_slow or not self.cublas_cycles
 
     def _row_runner(self, layer: int) -> Runner:
         return self._runner(self._sizes[layer] * self._sizes[layer - 1] <= SMALL_LAYER)
@@ -278,7 +287,7 @@ def in_phases(tasks: list[Task]) -> list[list[Task]]:
         phase = 1 + max(later)
         if phase == len(phases):
             phases.append([])
-        phases[phase].insert(0, task)
+        phases[phase][:0] = [*task.beside, task]
         for buffer in task.buffers:
             next_use[buffer] = max(phase, next_use.get(buffer, -1))
         next_write |= dict.fromkeys(task.writes, phase)

@@ -1,0 +1,148 @@
+"""Each way against the float64 reference, where the suite for all backends does not reach."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import gpunn
+from gpunn.backends.cuda import persistent, stages, tiling
+from gpunn.backends.cuda.ways import Way
+from gpunn.backends.operations import Scaling
+from gpunn.training import Settings
+from tests.backends.cuda.cases import NETWORKS, assert_trains_like_the_reference, first_job, recipe
+from tests.backends.test_suite import ADAM, OPTIMIZERS
+from tests.emulator.machine import SMALL_CARD
+from tests.helpers import HEADS, TRAINABLE, assert_close, flat, problem, with_reference
+
+STEPS = 38  # a graph of each length, and then the short batch
+
+
+@pytest.mark.parametrize("seed", range(len(HEADS)))
+def test_many_steps_on_random_shapes(cuda, seed):
+    random = np.random.default_rng(seed)
+    sizes = random.integers(2, 36, size=3 + seed % 2).tolist()
+    batch_size = int(random.integers(2, 14))
+    rows = (STEPS - 1) * batch_size + int(random.integers(1, batch_size))
+    X, y = problem(sizes, rows, seed)
+    output, loss = HEADS[seed]
+    network = {"activation": TRAINABLE[seed % len(TRAINABLE)], "output": output, "loss": loss}
+    network["dtype"] = "float64" if seed % 3 == 2 else "float32"
+    options = {"batch_size": batch_size, "optimizer": OPTIMIZERS[seed % 4], "l2": 0.5 * (seed % 2)}
+    if seed >= 4:
+        y = random.dirichlet(np.ones(sizes[-1]), rows)
+        options |= {"dropout": 0.2, "sample_weight": random.random(rows), "clip_norm": [None, 1.0][seed % 2]}
+    net = assert_trains_like_the_reference(sizes, X / 2, y, network, **options)
+    assert net.engine.way(first_job(net, X, y, batch_size=batch_size)) == net.backend.way
+
+
+@pytest.fixture
+def fresh_plans():
+    yield
+    persistent.plan_block.cache_clear()
+    stages.plan_stages.cache_clear()
+
+
+@pytest.mark.parametrize("split", [1, 2, 4, 8, 16, 32])
+@pytest.mark.parametrize("way", [Way.PERSISTENT, Way.GRAPH])
+def test_the_tiles_of_large_products(emulated, fresh_plans, monkeypatch, way, split):
+    random = np.random.default_rng(split)
+
+    def any_large_tile(shape, crew, itemsize):
+        tiles = [t for t in tiling.candidates(shape.form, crew, itemsize) if t.rows * t.columns >= 15]
+        return tiles[random.choice([index for index, tile in enumerate(tiles) if tile.split == split])]
+
+    monkeypatch.setattr(tiling, "best_tile", any_large_tile)
+    monkeypatch.setattr(gpunn.get_backend("cuda"), "way", way)
+    sizes = [133, 37, 18, 11]
+    assert_trains_like_the_reference(sizes, *problem(sizes, 40), batch_size=35, optimizer=ADAM, l2=0.5)
+
+
+def test_layers_too_large_to_share_a_kernel(cuda):
+    sizes = [260, 128, 130, 3]
+    X, y = problem(sizes, 7)
+    net = assert_trains_like_the_reference(sizes, X, y, batch_size=4, optimizer=ADAM, l2=0.5, dropout=0.1)
+    reference = gpunn.Network.from_thetas(net.thetas, activation="tanh", output="softmax", device="numpy")
+    assert_close(net.forward(X), reference.forward(X), 2e-5)
+    assert "bias_gradient<Tile" in stages.plan_stages(recipe(sizes), 4, SMALL_CARD, 0).source
+
+
+@pytest.mark.parametrize("shared_kb", [48, 80])
+def test_moments_that_do_not_fit_stay_in_global_memory(emulated, shared_kb):
+    emulated.limits, sizes = SMALL_CARD._replace(shared_bytes=shared_kb << 10), [300, 22, 3]
+    gpunn.get_backend("cuda").way = Way.PERSISTENT
+    source = persistent.plan_block(recipe(sizes), 4, emulated.limits).source
+    assert ("vectors[1]" in source, "vectors[2]" in source) == (shared_kb == 48, True)
+    assert_trains_like_the_reference(sizes, *problem(sizes, 14), batch_size=4, optimizer=ADAM)
+
+
+@pytest.mark.parametrize(("stored", "offset"), [("uint8", 0), ("uint8", 1), ("float32", 1), ("float64", 0)])
+def test_packed_and_unaligned_rows_of_a_batch_too_large_to_prefetch(cuda, stored, offset):
+    sizes, random, backend = [784, 3, 2], np.random.default_rng(0), gpunn.get_backend(cuda)
+    net, reference = with_reference(sizes, cuda, activation="tanh", output="softmax")
+    values, y = random.integers(256, size=offset + 30 * 784).astype(stored), random.integers(2, size=30)
+    X = backend.asarray(values)[offset:].reshape(30, 784)
+    for each, features in ((net, X), (reference, values[offset:].reshape(30, 784))):
+        on_device = (each.backend.asarray(np.linspace(a, 2 * a, 784)) for a in (80, 0.005))
+        data = each.dataset(features, y, scaling=Scaling(*on_device))
+        each.trainer(data, Settings(13, gpunn.SGD(0.1))).run_epoch()
+    assert_close(flat(net), flat(reference), 2e-5)
+
+
+def test_a_deep_network_repeats_a_few_kernels(cuda):
+    sizes = [5, *[6] * 20, 3]
+    assert_trains_like_the_reference(sizes, *problem(sizes, 7), batch_size=4)
+    assert (
+        stages.plan_stages(recipe([5, *[6] * 400, 3]), 4, SMALL_CARD, np.inf).source.count("__global__") < 12
+    )
+
+
+def test_tf32_is_used_only_when_asked_for(cuda):
+    sizes, weights = [64, 48, 8], []
+    for device, precision in (("numpy", "full"), (cuda, "full"), (cuda, "tf32")):
+        net = gpunn.Network(sizes, "tanh", "softmax", device=device, precision=precision)
+        net.fit(*problem(sizes, 96), 1, 32, gpunn.SGD(0.5))
+        weights.append(flat(net))
+    reference, full, tf32 = weights
+    assert_close(full, reference, 2e-5)
+    assert_close(tf32, reference, 3e-3)
+    # Where it is allowed, real cuBLAS may still do so small a product in full.
+    if net.backend.way != Way.CUBLAS or "emulated" in net.backend.description:
+        assert np.array_equal(full, tf32) == (net.backend.way != Way.CUBLAS)
+
+
+def test_the_order_of_warps_and_blocks_changes_no_bit(cuda):
+    results = set()
+    for _ in range(3):  # the emulator draws new orders for every launch
+        net = gpunn.Network([5, 18, 6, 3], "tanh", "softmax", device=cuda)
+        history = net.fit(*problem(net.sizes, 11), 2, 4, ADAM, l2=0.5, dropout=0.25, clip_norm=0.8)
+        results.add((*history.loss, flat(net).tobytes()))
+    assert len(results) == 1
+
+
+def test_networks_in_one_launch_keep_their_own_steps_and_divergence(cuda, monkeypatch):
+    def start(seed):
+        net = gpunn.Network([5, 7, 3], "identity", "identity", device=cuda, seed=seed)
+        optimizer = gpunn.SGD(1e20 if seed == 1 else 0.01, 0.9)
+        return net.engine, first_job(
+            net, *problem(net.sizes, 9 + 4 * seed), batch_size=4, optimizer=optimizer
+        )
+
+    monkeypatch.setattr(persistent, "LAUNCH_STEPS", 10)
+    work = [start(seed) for seed in range(5)]
+    losses = gpunn.get_backend(cuda).run_many(work)
+    assert not np.isfinite(losses[1][-1])
+    for seed in (0, 2, 3, 4):
+        (member, _), (engine, job) = work[seed], start(seed)
+        assert np.array_equal(losses[seed], engine.run(job))
+        assert np.array_equal(member.read(member.parameters), engine.read(engine.parameters))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "way"), list(itertools.product(NETWORKS, [None, *Way])))
+def test_the_benchmark_networks_at_full_size(name, way, monkeypatch):
+    monkeypatch.setattr(gpunn.get_backend("cuda"), "way", way)
+    sizes, _, rule, batch_size = NETWORKS[name]
+    X, y = problem(sizes, 5 * batch_size + 3)
+    optimizer = ADAM if rule == "adam" else gpunn.SGD(0.1)
+    assert_trains_like_the_reference(sizes, X, y, tolerance=2e-4, batch_size=batch_size, optimizer=optimizer)

@@ -1,0 +1,78 @@
+import pytest
+
+from gpunn import propagation
+from gpunn.backends.cuda.ways import Way, choose_plan, way_of
+from tests.backends.cuda.cases import CARDS, NETWORKS, recipe
+
+PERSISTENT, GRAPH, CUBLAS = Way
+H100 = CARDS["H100"]
+
+
+def plan(name, limits=H100, forced=None, networks=1, **changes):
+    sizes, activation, rule, rows = NETWORKS[name]
+    rows, options = changes.pop("rows", rows), {"rule": rule} | changes
+    return choose_plan(recipe(sizes, activation, **options), rows, limits, forced, networks)
+
+
+@pytest.mark.parametrize(
+    ("name", "ways"),
+    [  # T4, A100, RTX 4090, H100
+        ("book", [GRAPH, PERSISTENT, GRAPH, PERSISTENT]),
+        ("tabular", [GRAPH, PERSISTENT, PERSISTENT, PERSISTENT]),
+        ("default", [GRAPH] * 4),
+        ("wide", [CUBLAS] * 4),
+    ],
+)
+def test_the_choice_on_each_card(name, ways):
+    assert [way_of(plan(name, limits)) for limits in CARDS.values()] == ways
+
+
+@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("rows", [1, 7, 64, 385, 16_384])
+def test_a_block_never_asks_for_more_shared_memory_than_the_card_has(card, rows):
+    chosen = [
+        choose_plan(recipe([width, 30, 10], dtype=dtype), rows, CARDS[card], PERSISTENT)
+        for width in (2, 100, 400, 784, 1500, 3000)
+        for dtype in ("float32", "float64")
+    ]
+    asked = [each.shared_bytes for each in chosen if way_of(each) == PERSISTENT]
+    assert max(asked, default=0) <= CARDS[card].shared_bytes
+    assert bool(asked) == (rows <= 64)
+
+
+def test_the_optimizers_state_and_the_batch_count():
+    assert way_of(plan("book", rule="adam")) == GRAPH
+    assert way_of(plan("book", rows=128)) == GRAPH
+    assert way_of(plan("default", rows=16_384)) == CUBLAS
+    assert way_of(plan("wide", rows=1)) == GRAPH
+
+
+def test_many_networks_make_a_slower_block_worthwhile():
+    assert way_of(plan("book", rule="adam", networks=128)) == PERSISTENT
+    assert way_of(plan("default", networks=128)) == GRAPH
+
+
+def test_float64_avoids_one_block_where_it_is_slow():
+    small = recipe([20, 16, 3], dtype="float64")
+    assert [way_of(choose_plan(small, 8, CARDS[card])) for card in ("RTX 4090", "H100")] == [
+        GRAPH,
+        PERSISTENT,
+    ]
+
+
+def test_tf32_brings_cublas_in_sooner():
+    assert [way_of(plan("default", rows=512, precision=p)) for p in ("full", "tf32")] == [GRAPH, CUBLAS]
+
+
+def test_a_way_can_be_forced_where_it_can_run():
+    assert [way_of(plan("book", forced=way)) for way in Way] == [PERSISTENT, GRAPH, CUBLAS]
+    assert [way_of(plan("wide", forced=way)) for way in Way] == [GRAPH, GRAPH, CUBLAS]
+
+
+def test_a_step_is_a_few_launches():
+    assert len(plan("default").stages) == 3
+    assert len(plan("tabular", forced=GRAPH).stages) == 2
+    assert len(plan("tabular", rule=None, program=propagation.inference(3)).stages) == 1
+    wide = plan("wide").stages
+    assert len(wide) == 10
+    assert {operand.layer for operand in wide[-1].operands if operand.name == "parameters"} == {1, 2, 3}
