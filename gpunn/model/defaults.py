@@ -7,15 +7,19 @@ from gpunn.model.options import UNSAVED_SCHEDULE, Options
 from gpunn.optimizers import SGD, Adam, Optimizer, Schedule
 from gpunn.training import Settings
 
+# Each is (fewer rows than this, the choice).
+HIDDEN = ((5000, (128, 64)), (40_000, (128, 128)), (math.inf, (256, 128)))
+BATCH_SIZES = ((4000, 32), (12_000, 64), (200_000, 128), (math.inf, 512))
+OUTPUTS = {"binary": "sigmoid", "multiclass": "softmax", "multilabel": "sigmoid", "regression": "identity"}
 EPOCHS = 24
-LEAST_STEPS = 800  # small data takes more epochs, so that it gets this many updates
+LEAST_STEPS = 800  # small data takes more epochs, up to MOST_EPOCHS, to get this many updates
 MOST_EPOCHS = 200
 MOST_SAMPLES = 10_000_000  # large data takes fewer, down to LEAST_EPOCHS
 LEAST_EPOCHS = 5
-OUTPUTS = {"binary": "sigmoid", "multiclass": "softmax", "multilabel": "sigmoid", "regression": "identity"}
-ADAM_RATE = 5e-3
-WEIGHT_DECAY = 0.1
-DROPOUT = 0.0
+ADAM_RATE = 1e-2  # for batches of 128 and layers of up to 256
+TOTAL_DECAY = 4  # rate × weight decay × steps, so that runs of any length forget their start alike
+MOST_DECAY = 1.0
+DROPOUT = 0.1
 
 
 class Plan(NamedTuple):
@@ -31,9 +35,7 @@ def validation_share(rows: int) -> float:
 
 def network_options(options: Options, task: str, rows: int, inputs: int, outputs: int) -> dict[str, Any]:
     """The arguments of `Network`, apart from the device."""
-    hidden = options.hidden
-    if hidden is None:
-        hidden = (128, 64) if rows < 5000 else (256, 128)
+    hidden = _for_rows(HIDDEN, rows) if options.hidden is None else options.hidden
     output = options.output
     if output == "auto":
         output = "sigmoid" if options.loss == "quadratic" and task != "regression" else OUTPUTS[task]
@@ -48,37 +50,45 @@ def network_options(options: Options, task: str, rows: int, inputs: int, outputs
     return {"sizes": [inputs, *hidden, width], "output": output, **shared}
 
 
-def plan(options: Options, rows: int, inputs: int) -> Plan:
+def plan(options: Options, task: str, rows: int, sizes: list[int]) -> Plan:
     if options.schedule == UNSAVED_SCHEDULE:
         raise ValueError(
             "this model was trained with a schedule function, which a file cannot hold; "
             "give it again with model.set_options(schedule=...)"
         )
-    batch_size: Any = options.batch_size
-    if batch_size == "auto":
-        batch_size = 32 if rows < 4000 else 64 if rows < 12_000 else 128 if rows < 200_000 else 512
-    steps = math.ceil(rows / (batch_size or rows))
-    epochs = options.epochs or max(
-        min(EPOCHS, MOST_SAMPLES // rows), min(MOST_EPOCHS, math.ceil(LEAST_STEPS / steps)), LEAST_EPOCHS
+    batch_size: Any = _for_rows(BATCH_SIZES, rows) if options.batch_size == "auto" else options.batch_size
+    # Dropout blurs numbers, and may be too much for a network of the user's own.
+    suits_dropout = task != "regression" and options.hidden is None and options.optimizer == "adam"
+    batch = min(batch_size or rows, rows)
+    steps = math.ceil(rows / batch)
+    usual_epochs = max(
+        LEAST_EPOCHS, min(EPOCHS, MOST_SAMPLES // rows), min(MOST_EPOCHS, math.ceil(LEAST_STEPS / steps))
     )
     settings = Settings(
         batch_size,
-        _optimizer(options, inputs),
+        # Not from the user's epochs, so that a run in two halves has the settings of the whole.
+        _optimizer(options, batch, max(sizes[:-1]), usual_epochs * steps),
         options.l2,
         options.shuffle,
-        DROPOUT if options.dropout is None else options.dropout,
+        DROPOUT * suits_dropout if options.dropout is None else options.dropout,
         options.clip_norm,
         Schedule(options.schedule),
     )
-    return Plan(settings, epochs, options.patience or max(10, epochs // 2))
+    epochs = options.epochs or usual_epochs
+    return Plan(settings, epochs, options.patience or max(8, epochs // 3))
 
 
-def _optimizer(options: Options, inputs: int) -> Optimizer:
+def _for_rows(choices: Any, rows: int) -> Any:
+    return next(choice for limit, choice in choices if rows < limit)
+
+
+def _optimizer(options: Options, batch: int, widest: int, steps: int) -> Optimizer:
     if not isinstance(options.optimizer, str):
         return options.optimizer
     decay = options.weight_decay
     if options.optimizer == "adam":
-        lr = options.lr or ADAM_RATE
-        return Adam(lr, weight_decay=WEIGHT_DECAY if decay is None else decay)
+        rate = ADAM_RATE * math.sqrt(min(batch, 256) / 128) * min(1, 256 / widest)
+        usual_decay = min(MOST_DECAY, TOTAL_DECAY / (rate * steps))
+        return Adam(options.lr or rate, weight_decay=usual_decay if decay is None else decay)
     momentum = 0.9 * (options.optimizer == "momentum") if options.momentum is None else options.momentum
     return SGD(options.lr or 0.1 * (1 - momentum), momentum, weight_decay=decay or 0.0)

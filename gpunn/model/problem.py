@@ -125,7 +125,12 @@ def prepare(
         held_out = dataset(x[aside], values[aside], None if weights is None else weights[aside])
     train = dataset(training, values[rows], None if weights is None else weights[rows])
     return Problem(
-        preprocessing, backend, train, held_out, shape, defaults.plan(options, len(train), encoder.width)
+        preprocessing,
+        backend,
+        train,
+        held_out,
+        shape,
+        defaults.plan(options, targets.task, len(train), shape["sizes"]),
     )
 
 

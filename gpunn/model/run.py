@@ -15,6 +15,7 @@ from gpunn.model.problem import Problem
 from gpunn.network import History, Network
 from gpunn.training import Trainer
 
+LEAST_GAIN = 0.3  # the latest epoch's share of the average
 Callback = Callable[[History], bool | None]
 
 
@@ -30,6 +31,7 @@ class Run:
     # Parameters in standard order. Between calls of `train` the network holds `best`, and `last` waits here.
     best: np.ndarray | None = None
     last: np.ndarray | None = None
+    average: np.ndarray | None = None  # of the last few epochs; what early stopping judges and keeps
 
     @property
     def epochs_done(self) -> int:
@@ -40,10 +42,20 @@ class Run:
         return self.stopped or self.epochs_done >= self.epochs
 
     def keep_as_best(self, trainer: Trainer) -> None:
-        self.best, self.best_epoch = trainer.engine.read(trainer.engine.parameters), self.epochs_done
+        engine = trainer.engine
+        self.best = engine.read(engine.parameters) if self.average is None else self.average
+        self.best_epoch = self.epochs_done
+
+    def average_with(self, parameters: np.ndarray) -> np.ndarray:
+        """The average after one more epoch. It is free of the noise of a high learning rate."""
+        if self.average is None:
+            return parameters
+        gain = max(LEAST_GAIN, 2 / (self.epochs_done + 2))
+        with np.errstate(all="ignore"):  # divergence is reported at the end of the epoch
+            return self.average + gain * (parameters - self.average)
 
     def to_data(self) -> dict[str, Any]:
-        data = {name: value for name, value in vars(self).items() if name not in ("best", "last")}
+        data = {name: value for name, value in vars(self).items() if name not in ("best", "last", "average")}
         # JSON has no NaN.
         history = {
             name: [v if np.isfinite(v) else None for v in row] for name, row in asdict(self.history).items()
@@ -88,6 +100,8 @@ def train(
     engine, settings = network.engine, problem.plan.settings
     schedule = replace(settings.schedule, first_epoch=run.first_epoch, epochs=run.epochs)
     report = on_progress and (lambda share: on_progress(run.epochs_done + share))
+    held_out, average = problem.validation, None
+    judged = network.backend.engine(network.architecture) if held_out and run.patience else engine
     try:
         with uninterrupted():
             if run.last is not None:
@@ -96,11 +110,15 @@ def train(
         trainer = network.trainer(problem.train, replace(settings, schedule=schedule))
         while not run.finished:
             trainer.run_steps(report)
-            if held_out := problem.validation:
-                cost, outputs = evaluation.cost_and_outputs(engine, held_out)
-                accuracy = evaluation.accuracy(engine, held_out, outputs)
+            if judged is not engine:
+                average = run.average_with(engine.read(engine.parameters))
+                judged.write(judged.parameters, average)
+            if held_out:
+                cost, outputs = evaluation.cost_and_outputs(judged, held_out)
+                accuracy = evaluation.accuracy(judged, held_out, outputs)
             with uninterrupted():
                 run.history.loss.append(trainer.end_epoch())
+                run.average = average
                 if held_out:
                     run.history.val_loss.append(cost)
                     run.history.val_accuracy.append(accuracy)

@@ -41,6 +41,7 @@ def contents(state: State, options: Options, metadata: dict[str, Any]) -> Conten
     (header, tensors), (encoder_header, encoder_tensors) = network.contents(), encoder.contents()
     if run.best is not None:
         tensors["last"] = network.engine.read(network.engine.parameters) if run.last is None else run.last
+        tensors["average"] = run.best if run.average is None else run.average
         for layer, (weights, biases) in enumerate(network.architecture.split(run.best), 1):
             tensors[f"weights.{layer}"], tensors[f"biases.{layer}"] = weights, biases
     header |= {
@@ -65,8 +66,10 @@ def restore(contents: Contents, backend: Backend) -> tuple[State, Options, dict[
         raise ValueError("its network does not fit its columns and labels")
     if run.best_epoch:
         run.best = network.engine.read(network.engine.parameters)
-        run.last = contents.tensor("last", run.best.shape, network.dtype)
-        if not np.isfinite(run.last).all():
+        run.last, run.average = (
+            contents.tensor(n, run.best.shape, network.dtype) for n in ("last", "average")
+        )
+        if not (np.isfinite(run.last).all() and np.isfinite(run.average).all()):
             raise ValueError("some weights are not finite")
     state = State(Preprocessing(encoder, targets), network, run)
     return state, Options.from_data(header["options"]), dict(header["metadata"])
