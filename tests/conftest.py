@@ -18,6 +18,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a real NVIDIA GPU")
+    # On a machine whose GPU is not set up, the skipped tests already say so.
+    config.addinivalue_line("filterwarnings", "ignore:device 'cuda' is not usable:RuntimeWarning")
 
 
 def pytest_runtest_setup(item):
