@@ -1,6 +1,6 @@
-"""The GPU backends. Each module imports only from those on the lines above it.
+"""The GPU backends. Each module imports only from those listed before it.
 
-source, compiler, gpu, probe, layout: printing, compiling and launching kernels
+probe, source, compiler, gpu, layout: finding a GPU; printing, compiling and launching kernels
 elementwise, arrays: the "cupy" device
 feed, tiling, tasks: a program as calls of device functions
 persistent, stages, cublas, replay, ways: the three ways to run those calls, and the choice among them

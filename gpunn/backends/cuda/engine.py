@@ -117,7 +117,7 @@ class CudaEngine(Engine):
             return np.zeros(0)
         backend, recipe, rows = self.backend, self.recipe(job), self.rows(job)
         key = (recipe, rows, backend.way)
-        with backend.gpu.lock, backend.activate():
+        with backend.activate(), backend.gpu.lock:
             replay = self._replays.pop(key, None)
             if replay is None:
                 plan = self._plan(recipe, rows)

@@ -1,5 +1,6 @@
 """One GPU: its limits, its loaded kernels, and the one way in which they are launched."""
 
+import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,7 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpunn.backends.cuda.compiler import compiled_file
+from gpunn.backends.cuda.probe import AFTER_FORK
 from gpunn.backends.operations import Array
+from gpunn.errors import BackendUnavailableError
 
 OUT_OF_MEMORY_STATUS = 2  # in both the runtime's and the driver's numbering
 DEFAULT_SHARED_BYTES = 48 << 10
@@ -73,10 +76,13 @@ class Gpu:
         )
         self.name = cupy.cuda.runtime.getDeviceProperties(index)["name"].decode()
         self.lock = threading.RLock()  # prepared programs and cuBLAS have one workspace each
+        self._process = os.getpid()
         self._modules: dict[tuple[str, tuple[str, ...]], Any] = {}
 
     @contextmanager
     def activate(self) -> Iterator[None]:
+        if os.getpid() != self._process:
+            raise BackendUnavailableError(f"cuda:{self.index}", "this process is a fork", AFTER_FORK, True)
         cuda = self.cupy.cuda
         try:
             with self.device:

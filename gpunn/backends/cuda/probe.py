@@ -13,6 +13,7 @@ INSTALL = (
     "From gpunn's folder, run pip install '.[cuda13]' if nvidia-smi shows CUDA 13 or later and the card is "
     "Turing or newer, or else pip install '.[cuda12]'. Keep only one cupy package."
 )
+AFTER_FORK = "A fork of a process that has used the GPU cannot use it: start workers with 'spawn'."
 USE_CPU = "Use device='cpu'."
 NVIDIA_VENDOR, DISPLAY_CLASS = "0x10de", "0x03"
 PCI_DEVICES = Path("/sys/bus/pci/devices")
@@ -39,10 +40,7 @@ def count_gpus(device: str) -> int:
         raise BackendUnavailableError(device, cause, f"Check nvidia-smi and CUDA_VISIBLE_DEVICES. {USE_CPU}")
     present = _has_nvidia_card()
     if status != STUB_LIBRARY:
-        remedy = (
-            "Check that nvidia-smi works; after a driver update, restart the machine. A process forked from "
-            "one that has used the GPU cannot use it: start workers with 'spawn'."
-        )
+        remedy = f"Check that nvidia-smi works; after a driver update, restart the machine. {AFTER_FORK}"
         raise BackendUnavailableError(
             device, f"the NVIDIA driver failed to start (error {status})", remedy, present
         )

@@ -84,6 +84,13 @@ def test_a_card_that_is_not_there(emulated):
     assert "shows 2 GPUs" in refusal("cuda:2").cause
 
 
+def test_a_forked_process_is_told_to_spawn(emulated):
+    net = gpunn.Network(SIZES, device="cuda")
+    net.backend.gpu._process += 1
+    with pytest.raises(gpunn.BackendUnavailableError, match="'spawn'"):
+        net.fit(*problem(SIZES, 4))
+
+
 def test_auto_never_chooses_the_emulator(emulated):
     assert gpunn.get_backend().xp is np
 

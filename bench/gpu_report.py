@@ -1,0 +1,205 @@
+"""Everything to run on a machine with a GPU, in under 8 minutes and with no network: tests, then timings.
+
+    python bench/gpu_report.py [--out gpu_report.json] [--only PART ...] [--rehearse]
+
+Each part is a process with a time limit, and the file is rewritten after each, so none can lose another's
+results. `--rehearse` checks this script with no GPU; its timings mean nothing.
+"""
+
+import argparse
+import json
+import os
+import platform
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+
+from gpu_timings import CONTENDERS, RECORD_PREFIX, Record
+
+ROOT = Path(__file__).parents[1]
+TOTAL_SECONDS = 460
+PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "--require-gpu"]
+PACKAGES = re.compile(r"gpunn|numpy|torch|triton|jax.*|cupy.*|nvmath.*|nvidia-(cublas|cuda-nvrtc).*")
+SPEEDUP_TARGETS = {"book": 5, "tabular": 5, "default": 2, "wide": 1.1, "wide tf32": 1.1}
+BANDWIDTH_TARGET, MANY_NETWORKS_TARGET = 0.9, 1.5
+# Between them these run every kernel: each way with and without clipping, each kind of launch, and σ.
+SANITIZED_TESTS = "(random_shapes and (-3 or -7)) or too_large_to_share or (offset_and_strides and cupy)"
+
+
+def execute(command: list[str], seconds: float) -> tuple[str, str]:
+    """The status, and all that the command printed before it ended or was stopped."""
+    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    with tempfile.TemporaryFile("w+", errors="replace") as output:
+        process = subprocess.Popen(
+            command, cwd=ROOT, env=environment, stdout=output, stderr=output, start_new_session=True
+        )
+        try:
+            status = "failed" if process.wait(seconds) else "passed"
+        except subprocess.TimeoutExpired:
+            status = "timed out"
+        finally:
+            with suppress(ProcessLookupError):  # its children too, or they would disturb the next timing
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+        output.seek(0)
+        return status, output.read()
+
+
+def selection(rehearse: bool, names: str) -> list[str]:
+    return ["-k", f"emulated and ({names})"] if rehearse else ["-m", "gpu", "-k", names]
+
+
+def run_tests(rehearse: bool, seconds: float) -> Record:
+    """In several processes, because most of the time goes into compiling."""
+    deadline, chosen = time.monotonic() + seconds, selection(rehearse, "published" if rehearse else "test_")
+    status, output = execute([*PYTEST, "--collect-only", *chosen], seconds)
+    tests = [line for line in output.splitlines() if line.startswith("tests/") and "::" in line]
+    if status != "passed" or not tests:
+        return {"status": "failed", "output": output[-3000:]}
+    count = min(12, os.cpu_count() or 1, len(tests))
+    # Neighbours differ only in their way, and share compiled modules, so they are dealt out in fours.
+    shares = [
+        [test for index, test in enumerate(tests) if index // 4 % count == turn] for turn in range(count)
+    ]
+    commands = [[*PYTEST, *share] for share in shares if share]
+    with ThreadPoolExecutor(count) as pool:
+        results = list(pool.map(partial(execute, seconds=deadline - time.monotonic()), commands))
+    problems = [status for status, _ in results if status != "passed"]
+    outputs = [output[-100 if status == "passed" else -4000 :] for status, output in results]
+    return {"status": min(problems, default="passed"), "tests": len(tests), "output": "\n".join(outputs)}
+
+
+def run_sanitizer(tool: str, rehearse: bool, seconds: float) -> Record:
+    places = os.pathsep.join(
+        [os.environ.get("PATH", ""), os.environ.get("CUDA_HOME", "/usr/local/cuda") + "/bin"]
+    )
+    program = shutil.which("compute-sanitizer", path=places)
+    if not program and not rehearse:
+        return {"status": "not run", "output": "compute-sanitizer, from the CUDA toolkit, is not on PATH"}
+    # Without its pool CuPy makes each array an allocation of its own, whose ends memcheck can see.
+    unpooled = "" if rehearse else "import cupy; cupy.cuda.set_allocator(None); "
+    files = ["tests/backends/cuda/test_training.py", "tests/test_elementwise.py"]
+    arguments = [*PYTEST[3:], *files, *selection(rehearse, SANITIZED_TESTS)]
+    command = [sys.executable, "-c", f"{unpooled}import pytest; raise SystemExit(pytest.main({arguments}))"]
+    if not rehearse:
+        # CuPy finds a card's attributes by trial, so failed calls are no sign of a fault.
+        quiet = ["--report-api-errors", "no"] if tool == "memcheck" else []
+        command = [str(program), "--tool", tool, "--error-exitcode", "1", *quiet, *command]
+    status, output = execute(command, seconds)
+    return {"status": status, "output": output[-3000:]}
+
+
+def run_timings(part: str, rehearse: bool, seconds: float) -> Record:
+    command = [sys.executable, str(ROOT / "bench/gpu_timings.py"), part, *["--rehearse"] * rehearse]
+    status, output = execute(command, seconds)
+    lines = output.splitlines()
+    whole = [line for line in lines if line.startswith(RECORD_PREFIX) and line.endswith("}")]
+    records = [json.loads(line.removeprefix(RECORD_PREFIX)) for line in whole]
+    return {
+        "status": status,
+        "records": records,
+        "output": "\n".join(x for x in lines if x not in whole)[-2000:],
+    }
+
+
+def parts() -> dict[str, tuple[float, Callable[[bool, float], Record]]]:
+    """Each part's share of the time, and how to run it. What one does not use goes to those after it."""
+    timings = {"sigmoid": 1, "many_networks": 1.5, "batch_curve": 2.5, "ways": 7}
+    timings = {c.name: 7 if "compile" in c.name else 3 for c in CONTENDERS} | timings
+    return {
+        "machine": (2, partial(run_timings, "machine")),
+        "tests": (12, run_tests),
+        **{name: (share, partial(run_timings, name)) for name, share in timings.items()},
+        **{tool: (3, partial(run_sanitizer, tool)) for tool in ("memcheck", "racecheck")},
+    }
+
+
+def targets(results: dict[str, Record]) -> Iterator[Record]:
+    """Each target beside what was measured. `met` is None where a figure that it needs is missing."""
+
+    def figures(part: str, key: str, field: str) -> Record:
+        return {r[key]: r[field] for r in results.get(part, {}).get("records", []) if field in r}
+
+    def ratio(above: float | None, below: float | None) -> float | None:
+        return above / below if above and below else None
+
+    ours, *peers = (figures(contender.name, "workload", "seconds") for contender in CONTENDERS)
+    for name, target in SPEEDUP_TARGETS.items():
+        theirs = {
+            c.name: times[name] for c, times in zip(CONTENDERS[1:], peers, strict=True) if name in times
+        }
+        fastest = min(theirs, key=theirs.__getitem__, default=None)
+        speedup = ratio(theirs.get(fastest), ours.get(name))
+        met = speedup >= target if speedup and len(theirs) == len(peers) else None
+        yield {
+            "what": f"{name}: speed over {fastest or 'a peer'}",
+            "measured": speedup,
+            "target": target,
+            "met": met,
+        }
+    rates = figures("sigmoid", "function", "bytes_per_second")
+    for name in ("sigmoid", "sigmoid_prime"):
+        share, target = ratio(rates.get(name), rates.get("copy")), BANDWIDTH_TARGET
+        yield {
+            "what": f"{name}: share of a copy",
+            "measured": share,
+            "target": target,
+            "met": share and share >= target,
+        }
+    times = list(figures("many_networks", "networks", "seconds").values())
+    cost, target = ratio(times[1], times[0]) if len(times) == 2 else None, MANY_NETWORKS_TARGET
+    yield {
+        "what": "128 networks: time over one",
+        "measured": cost,
+        "target": target,
+        "met": cost and cost <= target,
+    }
+
+
+def main() -> None:
+    plan = parts()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--out", type=Path, default=Path("gpu_report.json"))
+    parser.add_argument(
+        "--only", nargs="+", choices=plan, default=list(plan), metavar="PART", help="; ".join(plan)
+    )
+    parser.add_argument("--rehearse", action="store_true")
+    arguments, deadline = parser.parse_args(), time.monotonic() + TOTAL_SECONDS
+    versions = {d.name: d.version for d in metadata.distributions() if PACKAGES.fullmatch(d.name or "")}
+    report: Record = {
+        "rehearsal": arguments.rehearse,
+        "date": time.strftime("%Y-%m-%d"),
+        "versions": {"python": platform.python_version(), **dict(sorted(versions.items()))},
+        "parts": {},
+    }
+    for index, name in enumerate(arguments.only):
+        (share, run), start = plan[name], time.monotonic()
+        limit = (deadline - start) * share / sum(plan[later][0] for later in arguments.only[index:])
+        result = report["parts"][name] = run(arguments.rehearse, limit) | {
+            "seconds": time.monotonic() - start
+        }
+        report["targets"] = list(targets(report["parts"]))
+        if arguments.rehearse:
+            report["targets"] = [target | {"measured": None, "met": None} for target in report["targets"]]
+        arguments.out.write_text(json.dumps(report, indent=1) + "\n")
+        print(f"{name:28}{result['status']:12}{result['seconds']:4.0f} s", flush=True)
+    for target in report["targets"]:
+        verdict = {True: "met", False: "MISSED", None: "not established"}[target["met"]]
+        measured = f"{target['measured']:.2f}" if target["measured"] else "-"
+        print(f"{target['what']:52}{measured:>7}  target {target['target']:<5}{verdict}")
+    print(f"Wrote {arguments.out}" + ", a rehearsal: none of its figures is from a GPU" * arguments.rehearse)
+    sys.exit(any(part["status"] != "passed" for part in report["parts"].values()))
+
+
+if __name__ == "__main__":
+    main()
