@@ -1,5 +1,6 @@
 """Saving a run as it goes, without touching a model that was at --out before."""
 
+import math
 import time
 from pathlib import Path
 
@@ -26,7 +27,10 @@ class Checkpoints:
             self._due = start + max(INTERVAL_SECONDS, PAUSE_FACTOR * (time.monotonic() - start))
 
     def save(self) -> None:
-        self.model.save(self.path)
+        network = self.model.network
+        # The latest step may have diverged, which training notices only at the next.
+        if network.backend.largest_magnitude(network.engine.parameters) < math.inf:
+            self.model.save(self.path)
 
     def finish(self) -> None:
         self.model.save(self.out)

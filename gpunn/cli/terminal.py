@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any, TextIO
 
 from gpunn.data.spelling import printable
-from gpunn.data.table_encoder import UnseenCategoryWarning
+from gpunn.data.table_encoder import UnfamiliarDataWarning
 
 LOG_SECONDS = 5.0  # between lines of progress, where there is no terminal to draw a bar on
 
@@ -41,11 +41,11 @@ class _Handler(logging.Handler):
 
 @contextmanager
 def messages_on_stderr() -> Iterator[None]:
-    """Show the library's log and warnings as plain lines. Unseen categories get one line in all."""
+    """Show the library's log and warnings as plain lines. Unfamiliar data gets one line in all."""
     logger, handler, shown = logging.getLogger("gpunn"), _Handler(), set()
 
     def show_warning(message: Warning | str, category: type[Warning], *_: Any) -> None:
-        if category not in shown or category is not UnseenCategoryWarning:
+        if category not in shown or category is not UnfamiliarDataWarning:
             shown.add(category)
             tell(f"Warning: {message}")
 
@@ -53,7 +53,7 @@ def messages_on_stderr() -> Iterator[None]:
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:
-        with warnings.catch_warnings(action="always", category=UnseenCategoryWarning):
+        with warnings.catch_warnings(action="always", category=UnfamiliarDataWarning):
             warnings.showwarning = show_warning  # type: ignore[assignment]
             yield
     finally:

@@ -10,12 +10,12 @@ import numpy as np
 from gpunn.backends.exchange import to_host
 from gpunn.backends.operations import Array, Scaling
 from gpunn.data.fields import NumberField
+from gpunn.data.ramps import MOST_SPREADS
 from gpunn.data.table import Table, as_table, is_table
 from gpunn.inputs import as_numbers
 from gpunn.storage import Contents
 
 BLOCK_CELLS = 1 << 18
-MOST_SPREADS = 16  # that a column's range may span; a rarely lit pixel would otherwise be huge when lit
 
 
 class ArrayEncoder:

@@ -31,6 +31,7 @@ PLAIN = {
     mark: re.compile(rf"\s*[-+]?(?:0|[1-9]\d{{0,14}}|\d*[{mark}]\d+)(?:[eE][-+]?\d+)?\s*", re.ASCII)
     for mark in ".,"
 }
+OPENING = re.compile(r'\s*(?:```\w*|"?sep=."?)\n')  # a code fence, or Excel's hint
 TOTAL = re.compile(r'[\s,;|"]*((?:grand )?totals?|sum|summe|gesamt):?"?\s*[,;|\t]', re.IGNORECASE)
 
 
@@ -38,7 +39,9 @@ TOTAL = re.compile(r'[\s,;|"]*((?:grand )?totals?|sum|summe|gesamt):?"?\s*[,;|\t
 class Dialect:
     separator: str
     names: dict[int, str]  # by position in the row
-    width: int
+    width: int  # of the table
+    longest: int  # of the first rows, which may go on with empty cells
+    escape: str  # of a quote inside quotes
     plain: frozenset[int]  # the positions that begin with plain numbers, which DuckDB converts
     named: bool
     spelling: Spelling
@@ -49,7 +52,9 @@ def read_delimited(
 ) -> Iterator[Table]:
     """The table in `text`, in one or more parts."""
     blocks = _blocks(text)
-    block = re.sub(r"\A\s*(?:```\w*|\"?sep=.\"?)\n", "", next(blocks, ""))
+    block = next(blocks, "")
+    if opening := OPENING.match(block):
+        block = block[opening.end() :]
     head = block[: block.rfind("\n", 0, HEAD_CHARACTERS + block.find("\n")) + 1]
     separator = separator or _separator(head)
     dialect, skipped, notes = _dialect(head, separator, spelling, has_header)
@@ -119,7 +124,7 @@ def _dialect(
     if "\0\0" in head or all(is_blank(cell) for row in rows for cell in row):
         raise ValueError("it holds no table" if head.strip() else "it is empty")
     lengths = list(map(len, rows))
-    width = check_width(max(lengths))
+    width = longest = check_width(max(lengths))
     rows = [row + [""] * (width - len(row)) for row in rows]
     header, first_data, positions = find_layout(rows, has_header)
     body = rows[first_data:]
@@ -135,7 +140,17 @@ def _dialect(
     plain = frozenset(p for p in positions if _all_plain({row[p] for row in body}, decimal))
     skipped = [row for index, row in enumerate(rows[:first_data]) if index != header and "".join(row).strip()]
     notes = tuple(f"Skipped {' '.join(row).strip()[:60]!r} above the data." for row in skipped[:3])
-    dialect = Dialect(separator, names, width, plain, header is not None, replace(spelling, decimal=decimal))
+    escape = "\\" if re.search(r'\\"[^,;|\t\n"]|\\""[,;|\t\n]', head) else '"'
+    dialect = Dialect(
+        separator,
+        names,
+        width,
+        longest,
+        escape,
+        plain,
+        header is not None,
+        replace(spelling, decimal=decimal),
+    )
     return dialect, starts[first_data], notes
 
 
@@ -160,48 +175,70 @@ def _without_footer(block: str) -> tuple[str, tuple[str, ...]]:
 
 
 def _parse(database: Any, path: Path, block: str, dialect: Dialect, first_row: int) -> Table:
+    import duckdb
+
     if dialect.separator == " ":
         block = re.sub(r'("[^"\n]*")|^ +| +$|(?<= ) +', r"\1", block, flags=re.MULTILINE)
-    path.write_bytes(block.encode())
-    fetched = database.execute(_query(path, dialect, parallel='"' not in block)).fetchnumpy()
+    with path.open("wb") as file:
+        # An open quote would silently swallow the rest of the block. This extra row makes it an error.
+        file.writelines([block.encode(), b'"end"\n'])
+    try:
+        fetched = database.execute(_query(path, dialect, parallel='"' not in block)).fetchnumpy()
+    except duckdb.InvalidInputException as error:
+        if not (place := re.search(r"CSV Error on Line: (\d+)", str(error))):
+            raise
+        raise _misshapen(first_row + int(place[1]) - 1, dialect) from error
+    fetched = {name: values[:-1] for name, values in fetched.items()}
     columns = {
         name: _numbers(fetched[f"n{position}"], fetched[f"t{position}"])
         if position in dialect.plain
         else text_column(fetched[f"t{position}"])
         for position, name in dialect.names.items()
     }
-    filled, overfull = fetched["filled"], fetched["overfull"]
+    filled = fetched["filled"]
     table = Table(columns, first_row - 1 + filled.cumsum(), dialect.named, dialect.spelling, from_file=True)
-    if overfull.any():
-        raise ValueError(
-            f"row {table.rows[overfull.argmax()]} has more cells than the table has columns; "
-            f"put quotes around text that holds {dialect.separator!r}"
+    if fetched["long"].any():
+        raise _misshapen(table.rows[fetched["long"].argmax()], dialect)
+    notes: tuple[str, ...] = () if filled.all() else ("Skipped rows with no values.",)
+    if (short := fetched["short"] & filled).any():
+        notes += (
+            f"Rows such as row {table.rows[short.argmax()]} end early; the rest of them counts as gaps.",
         )
-    return table if filled.all() else replace(table[filled], notes=("Skipped rows with no values.",))
+    return replace(table if filled.all() else table[filled], notes=notes)
+
+
+def _misshapen(row: int, dialect: Dialect) -> ValueError:
+    return ValueError(
+        f"row {row} has more cells than the table has columns, or a quote that is not closed; put quotes "
+        f"around text that holds {dialect.separator!r}, and double any quote inside them"
+    )
 
 
 def _query(path: Path, dialect: Dialect, parallel: bool) -> str:
     """Columns are c0, c1 and so on here, so that no text of the user's becomes part of a query."""
+    # Whatever has the other decimal mark, or one in doubt, fails to convert and is read with care later.
+    digits = {".": "c{}", ",": "replace(replace(c{}, '.', 'x'), ',', '.')", None: "replace(c{}, '.', 'x')"}
+    conversions = [
+        f"try_cast({digits[dialect.spelling.decimal].format(p)} as double) as n{p}" for p in dialect.plain
+    ]
     cells = ", ".join(f"nullif(trim(c{position}), '')" for position in dialect.names)
+    beyond = ", ".join(f"c{position}" for position in range(dialect.width, dialect.longest + 1))
     selected = [
         f"coalesce({cells}) is not null as filled",
-        f"coalesce(trim(c{dialect.width}, ' ,;') != '', false) as overfull",
+        f"c{max(dialect.names)} is null as short",
+        f"trim(concat({beyond}), ' ,;') != '' as long",
     ]
-    for position in dialect.names:
-        cell = f"c{position}"
-        if position in dialect.plain:
-            # Whatever has the other mark, or one in doubt, fails here and is read with care later.
-            marks = {".": cell, ",": f"replace(replace({cell}, '.', 'x'), ',', '.')"}
-            digits = marks.get(dialect.spelling.decimal or "", f"replace({cell}, '.', 'x')")
-            selected.append(f"try_cast({digits} as double) as n{position}")
-            cell = f"case when n{position} is null then {cell} end"
-        selected.append(f"{cell} as t{position}")
-    types = ", ".join(f"'c{position}': 'varchar'" for position in range(dialect.width + 1))
-    return (
-        f"select {', '.join(selected)} from read_csv({file_literal(path)}, auto_detect=false, header=false, "
-        f"""delim={literal(dialect.separator)}, quote='"', escape='"', new_line='\\n', null_padding=true, """
-        f"strict_mode=false, parallel={parallel}, columns={{{types}}})"
+    selected += [
+        f"n{p}, case when n{p} is null then c{p} end as t{p}" if p in dialect.plain else f"c{p} as t{p}"
+        for p in dialect.names
+    ]
+    types = ", ".join(f"'c{position}': 'varchar'" for position in range(dialect.longest + 1))
+    source = (  # with this nullstr an empty cell is '', and only one that is not there is null
+        f"read_csv({file_literal(path)}, auto_detect=false, header=false, null_padding=true, "
+        f"""delim={literal(dialect.separator)}, quote='"', escape='{dialect.escape}', new_line='\\n', """
+        f"nullstr=chr(10), strict_mode=true, parallel={parallel}, columns={{{types}}})"
     )
+    return f"select {', '.join(selected)} from (select {', '.join(['*', *conversions])} from {source})"
 
 
 def _numbers(converted: np.ndarray, leftovers: np.ndarray) -> Column:

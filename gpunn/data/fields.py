@@ -13,13 +13,17 @@ from typing import Any
 import numpy as np
 
 from gpunn.data.dates import Dates, read_dates
-from gpunn.data.spelling import GAPS, Numbers, case_matters, fold, read_numbers, tidy
+from gpunn.data.spelling import Numbers, case_matters, fold, read_numbers, tidy
 from gpunn.data.table import Cells, Table
 
 STRAY_SHARE = 0.1  # a column with fewer cells than this that are not numbers is numbers with mistakes
 FEW_VALUES = 10  # unless it has no more values than this, as in 0, 1, 2, "3+"
 PROBE_VALUES = 200
-SYNONYMS = (("true", "yes", "y", "t", "1"), ("false", "no", "n", "f", "0"), tuple(sorted(GAPS)))
+SYNONYMS = (
+    ("true", "yes", "y", "t", "1"),
+    ("false", "no", "n", "f", "0"),
+    ("", "?", "na", "n/a", "nan", "null", "none"),
+)
 ID_NAME = re.compile(r"(^|[\W_])(?i:id|uuid|key|index|idx|no|nr|number|row)$|[a-z](Id|ID|No|Number)$|^#$")
 MADE_UP_NAME = re.compile(r"column1|Unnamed: 0|_c0")
 AXIS_NAME = re.compile(r"year|month|week|day|date|hour|time|step|\bage|^[txn]$", re.IGNORECASE)

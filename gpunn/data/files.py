@@ -8,7 +8,7 @@ import lzma
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -51,18 +51,22 @@ def read_table(path: PathLike, **options: Any) -> Table:
 def read_chunks(path: PathLike, options: ReadOptions) -> Iterator[Table]:
     """The table in one or more parts of bounded size. The file's first bytes say what kind it is."""
     path, spelling = Path(path), Spelling(options.decimal, options.day_first)
-    with naming(path), path.open("rb") as file:
+    with naming(path), path.open("rb") as file, ExitStack() as closing:
         signature = file.peek(8)
+        notes: tuple[str, ...] = ()
         if signature.startswith(b"PAR1"):
-            yield from read_parquet(path, replace(spelling, decimal=options.decimal or "."))
+            parts = read_parquet(path, replace(spelling, decimal=options.decimal or "."))
         elif signature.startswith(WORKBOOK_SIGNATURES):
             sheet, notes = sheet_as_csv(path, options.sheet)
-            for part in read_delimited(sheet, replace(spelling, decimal="."), options.header, ","):
-                yield replace(part, notes=notes + part.notes)
-                notes = ()
+            parts = read_delimited(sheet, replace(spelling, decimal="."), options.header, ",")
         else:
-            with _decoded(unpacked(file), options.encoding) as text:
-                yield from read_delimited(text, spelling, options.header)
+            text = closing.enter_context(_decoded(unpacked(file), options.encoding))
+            if text.encoding == "cp1252" and not options.encoding:
+                notes = ("Read the text as Windows-1252; if its letters look wrong, name its --encoding.",)
+            parts = read_delimited(text, spelling, options.header)
+        for part in parts:
+            yield replace(part, notes=notes + part.notes)
+            notes = ()
 
 
 @contextmanager
@@ -74,7 +78,15 @@ def naming(path: Path) -> Iterator[None]:
         raise ValueError(
             f"cannot read {str(path)!r} as text ({error}); save it as UTF-8, or name its --encoding"
         ) from error
-    except (ValueError, EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError, zipfile.BadZipFile) as error:
+    except (
+        ValueError,
+        EOFError,
+        zlib.error,
+        gzip.BadGzipFile,
+        lzma.LZMAError,
+        zipfile.BadZipFile,
+        NotImplementedError,
+    ) as error:
         raise ValueError(f"cannot read {str(path)!r}: {error}") from error
 
 

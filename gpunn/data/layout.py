@@ -1,8 +1,11 @@
 """Finding the table among the first rows of a sheet: its header, and what lies above or beside it."""
 
 import re
-from statistics import median
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
+
+import numpy as np
 
 from gpunn.data.dates import match_date
 from gpunn.data.spelling import is_gap, match_number
@@ -29,7 +32,8 @@ def find_layout(rows: Rows, has_header: bool | None) -> Layout:
     used = [index for index, count in enumerate(filled) if count]
     sample = [rows[index] for index in used[len(used) // 2 :][:SAMPLE_ROWS]]
     typed = [column for column, cells in enumerate(zip(*sample, strict=True)) if _value_share(cells) > 0.8]
-    enough = 0.75 * median(filled[index] for index in used[len(used) // 2 :])
+    usual = np.median([filled[index] for index in used[len(used) // 2 :]])
+    enough = min(0.75 * usual, max(2, usual - 1))
     full = [index for index in used if filled[index] >= enough][:MAX_PREAMBLE]
     shares = {index: _value_share([rows[index][column] for column in typed]) for index in full}
     # A line of export details may look like data, but is not followed by more of it.
@@ -42,7 +46,7 @@ def find_layout(rows: Rows, has_header: bool | None) -> Layout:
         header = max(
             block, key=lambda index: len({c for c in rows[index] if c.strip()[-1:] not in ("", ":")})
         )
-        first_data = above[-1] + 1 if _are_units(rows, header, above[-1], typed) else header + 1
+        first_data = header + 1 + _are_units(rows[header + 1], typed, filled[header + 1] < enough)
     elif has_header or (has_header is None and _are_names(rows[full[0]], rows[full[0] + 1 :], typed)):
         header, first_data = full[0], full[0] + 1
     else:
@@ -56,19 +60,21 @@ def find_layout(rows: Rows, has_header: bool | None) -> Layout:
     return Layout(header, first_data, columns)
 
 
+@lru_cache(maxsize=4096)
 def _is_value(cell: str) -> bool:
     return bool(match_number(cell) or match_date(cell.strip()))
 
 
-def _value_share(cells: "list[str] | tuple[str, ...]") -> float:
+def _value_share(cells: Sequence[str]) -> float:
     """The share of numbers and dates among the cells that are not gaps; -1 if all are gaps."""
     present = [cell for cell in cells if not is_gap(cell)]
     return sum(map(_is_value, present)) / len(present) if present else -1
 
 
-def _are_units(rows: Rows, header: int, last: int, typed: list[int]) -> bool:
-    """Whether the rows just below the header hold no value at all. One that does is data with a typo."""
-    return not any(_is_value(row[column]) for row in rows[header + 1 : last + 1] for column in typed)
+def _are_units(row: list[str], typed: list[int], sparse: bool) -> bool:
+    """Whether the row below the header has words above numbers. One word in a full row is only a typo."""
+    cells = [row[column] for column in typed if not is_gap(row[column])]
+    return len(cells) >= (1 if sparse else 2) and not any(map(_is_value, cells))
 
 
 def _are_names(row: list[str], body: Rows, typed: list[int]) -> bool:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 SAMPLE_ROWS = 1 << 16
-STEP_HEIGHT = 1.0
+MOST_SPREADS = 16  # that a column's range may span; a rarely lit pixel would otherwise be huge when lit
 DAY = 86400.0
 PERIODS = (365.2425 * DAY, 7 * DAY, DAY)
 # A date is its seconds, then the sine and cosine of its place in the year, the week and the day.
@@ -59,6 +59,7 @@ def number_ramps(channel: int, values: np.ndarray, steps: int, reach: float) -> 
     """Ramps for `values`. The long one ends `reach` times their range beyond them."""
     least, most = values.min(), values.max()
     mean, spread = mean_and_spread(values)
+    spread = max(spread, (most - least) / MOST_SPREADS)
     margin = reach * (most - least or 1)
     low, high = (least - margin - mean) / spread, (most + margin - mean) / spread
     rows: list[tuple[float, ...]] = [(channel, mean, 1 / spread, low, high)]
@@ -70,8 +71,7 @@ def number_ramps(channel: int, values: np.ndarray, steps: int, reach: float) -> 
         edges = np.unique(distinct[np.searchsorted(mass, np.linspace(0, mass[-1], steps + 1))])
         for start, stop in pairwise(edges if len(edges) > 2 else ()):
             level = np.clip((sample[:: 1 + len(sample) // 2048] - start) / (stop - start), 0, 1).mean()
-            shift, factor = start + level * (stop - start), STEP_HEIGHT / (stop - start)
-            rows.append((channel, shift, factor, -level * STEP_HEIGHT, (1 - level) * STEP_HEIGHT))
+            rows.append((channel, start + level * (stop - start), 1 / (stop - start), -level, 1 - level))
     return rows
 
 

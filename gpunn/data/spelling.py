@@ -65,10 +65,9 @@ class Numbers(NamedTuple):
 def tidy(cell: Any) -> str:
     """A cell as text, alike whichever kind of file or array it came from. A gap is empty."""
     if isinstance(cell, str):
-        return unicodedata.normalize("NFC", cell).strip()
-    if cell is None or cell != cell:
-        return ""
-    return repr(float(cell)).removesuffix(".0") if isinstance(cell, float | np.floating) else str(cell)
+        return unicodedata.normalize("NFC", cell).replace("\0", "").strip()
+    text = repr(float(cell)).removesuffix(".0") if isinstance(cell, float | np.floating) else str(cell)
+    return "" if text in ("None", "nan", "NaT", "<NA>") else text
 
 
 def printable(text: str, keep: str = "") -> str:

@@ -6,6 +6,7 @@ import math
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,8 @@ from gpunn.data.fields import (
     measured_field,
 )
 from gpunn.data.ramps import DATE_CHANNELS, Ramps, date_channels, date_ramps, number_ramps
-from gpunn.data.table import Cells, Table, as_table, listed
+from gpunn.data.spelling import name_key
+from gpunn.data.table import Cells, Table, as_table, empty_cells, listed
 from gpunn.storage import Contents
 
 MAX_LEVELS = 1000
@@ -37,8 +39,8 @@ REACH = 3  # how many times its training range a number is followed beyond that 
 FAR_REACH = 1e9
 
 
-class UnseenCategoryWarning(UserWarning):
-    """A category that training did not meet counts as none of the known ones."""
+class UnfamiliarDataWarning(UserWarning):
+    """A prediction had to do without a column: its category is new, or it is empty throughout."""
 
 
 @dataclass
@@ -81,7 +83,8 @@ class TableEncoder:
         self.gappy = gappy  # the channels that have a flag
         self.measured = [field for field in fields if not isinstance(field, CategoryField)]
         self.categories = [field for field in fields if isinstance(field, CategoryField)]
-        self.names = [field.name for field in fields]
+        used = {field.name for field in fields}
+        self.names = [name for name in schema.columns if name in used]
         first = len(ramps.channel) + len(gappy)
         *self.offsets, self.width = np.cumsum([first, *(len(f.levels) for f in self.categories)]).tolist()
 
@@ -113,6 +116,7 @@ class TableEncoder:
             raise ValueError(
                 f"no column is left to learn from ({reasons or 'the table has only the target'})"
             )
+        found.sort(key=lambda pair: name_key(pair[0].name))  # so that the columns' order changes nothing
         _limit_levels([pair for pair in found if isinstance(pair[0], CategoryField)], len(table))
         measured = [pair for pair in found if not isinstance(pair[0], CategoryField)]
         return cls(schema, [field for field, _ in found], *_fit_channels(measured, len(table), more_to_come))
@@ -125,8 +129,8 @@ class TableEncoder:
         """As `encode`, in one or more parts of bounded size."""
         channels, codes = self._read_few(X) or self._read(as_table(X), warn=True)
         step = max(1, PART_CELLS // self.width)
-        for start in range(0, len(channels) or 1, step):
-            yield self._expand(channels[start : start + step], codes[start : start + step], dtype)
+        parts = (slice(start, start + step) for start in range(0, len(channels) or 1, step))
+        return (self._expand(channels[part], codes[part], dtype) for part in parts)
 
     def _expand(self, channels: np.ndarray, codes: np.ndarray, dtype: np.dtype) -> np.ndarray:
         n, ramps, flags = len(channels), len(self.ramps.channel), len(self.gappy)
@@ -148,14 +152,16 @@ class TableEncoder:
         """Each row's channels, and its level in each category."""
         table = self.schema.align(table, self.names).select(self.names).blanked(self.schema.na)
         parts = [(date_channels if f.kind == "date" else np.asarray)(f.read(table)) for f in self.measured]
-        codes, unseen = np.empty((len(self.categories), len(table)), np.int32), []
+        codes, lacks = np.empty((len(self.categories), len(table)), np.int32), []
         for position, field in enumerate(self.categories):
             codes[position], unknown = field.read(table)
             if unknown:
-                unseen.append(f"{listed(unknown, 3)} in column {field.name!r}")
-        if unseen and warn:
-            message = f"the model does not know {'; '.join(unseen)}, and predicts from the other columns"
-            warnings.warn(message, UnseenCategoryWarning, stacklevel=6)
+                lacks.append(f"column {field.name!r} has {listed(unknown, 3)}, which the model does not know")
+        if warn and len(table) > FEW_ROWS:
+            lacks += [f"column {n!r} is empty" for n, c in table.columns.items() if empty_cells(c).all()]
+        if warn and lacks:
+            message = f"{'; '.join(lacks[:12])}. Those rows are predicted from their other columns"
+            warnings.warn(message, UnfamiliarDataWarning, stacklevel=5)
         return np.column_stack(parts) if parts else np.empty((len(table), 0)), codes.T
 
     def _read_few(self, X: Any) -> tuple[np.ndarray, np.ndarray] | None:
@@ -174,7 +180,8 @@ class TableEncoder:
         try:
             numbers = [[row[field.name] for field in self.measured] for row in rows]
             codes = [[field.code(row[field.name]) for field in self.categories] for row in rows]
-            if any(-1 in row for row in codes) or any(math.isinf(cell) for row in numbers for cell in row):
+            plain = all(isinstance(c, float | int) and not math.isinf(c) for row in numbers for c in row)
+            if not plain or any(-1 in row for row in codes):
                 return None
             return np.array(numbers, np.float64).reshape(len(rows), len(self.fill)), np.array(codes, np.int32)
         except (KeyError, TypeError, ValueError):
@@ -182,9 +189,9 @@ class TableEncoder:
 
     def describe(self) -> list[str]:
         """What was inferred, as sentences."""
-        lines = []
+        lines, kinds = [], {field.name: field.kind for field in self.fields}
         for kind, title in (("number", "Numbers"), ("date", "Dates"), ("category", "Categories")):
-            if names := [field.name for field in self.fields if field.kind == kind]:
+            if names := [name for name in self.names if kinds[name] == kind]:
                 lines.append(f"{title}: {listed(names)}.")
         lines += [
             f"Only the {len(field.levels)} commonest categories of {field.name!r} are told apart."
@@ -217,7 +224,14 @@ class TableEncoder:
             np.isfinite(rows).all() and np.isfinite(fill).all() and ((used >= 0) & (used < channels)).all()
         ):
             raise ValueError("its scaling is damaged")
-        return cls(Schema(**header["schema"]), fields, Ramps.from_rows(rows), fill, gappy)
+        schema = Schema(**header["schema"])
+        levels = [field.levels for field in fields if isinstance(field, CategoryField)]
+        texts = all(
+            type(t) is str for t in chain(schema.columns, schema.targets, schema.na, schema.left_out, *levels)
+        )
+        if not (texts and {field.name for field in fields} <= set(schema.columns)):
+            raise ValueError("its list of columns is damaged")
+        return cls(schema, fields, Ramps.from_rows(rows), fill, gappy)
 
 
 def _examine(name: str, table: Table, categorical: bool, keep: bool) -> tuple[Field, np.ndarray, str | None]:

@@ -60,16 +60,21 @@ class Targets:
     shift: Any = 0.0
     spread: Any = 1.0
     typical: Any = 0.0
+    one_hot: bool = False  # of "multilabel", where each row has exactly one
 
     @classmethod
     def infer(cls, y: Table, task: str, classes: Any = None) -> Targets:
         """The task and the classes. Nothing here is a statistic, so `y` may include held-out rows."""
         check_choice("task", task, TASKS)
+        if len(y) == 0:
+            raise ValueError("the data has no rows; give at least two")
         _require_all(y)
         names = list(y.columns)
         if task == "multilabel" or (len(names) > 1 and task != "regression"):
-            if task != "auto" or all((_flags(y, name) >= 0).all() for name in names):
-                return cls("multilabel", names)
+            flags = np.column_stack([_flags(y, name) for name in names])
+            if task != "auto" or (flags >= 0).all():
+                one_hot = task != "multilabel" and bool((flags.sum(axis=1) == 1).all())
+                return cls("multilabel", names, one_hot=one_hot)
             task = "regression"
         if task == "regression":
             return cls("regression", names)
@@ -82,7 +87,8 @@ class Targets:
         classes = _classes(y, strict=task == "auto") if classes is None else np.unique(list(classes))
         if len(classes) < 2:
             raise ValueError(
-                f"the target {names[0]!r} has one class, {listed(classes.tolist())}; two are needed"
+                f"the target {names[0]!r} has one class, {listed(classes.tolist())}, and two are needed; "
+                "add rows of another, declare the classes, or use task 'regression'"
             )
         if len(classes) > (2 if task == "binary" else MAX_CLASSES):
             raise ValueError(
@@ -95,7 +101,7 @@ class Targets:
         if self.classes is not None:
             return replace(self, typical=int(np.bincount(values).argmax()))
         if self.task == "multilabel":
-            return replace(self, typical=(values.mean(axis=0) > 0.5).astype(np.float64))
+            return replace(self, typical=self.decide(values.mean(axis=0)[None])[0])
         mean, spread = np.array([mean_and_spread(column) for column in values.T]).T
         return (
             replace(self, shift=mean, spread=spread, typical=mean) if scale else replace(self, typical=mean)
@@ -137,6 +143,8 @@ class Targets:
         """From a network's outputs to what `read` gives."""
         if self.task == "regression":
             return outputs.astype(np.float64) * self.spread + self.shift
+        if self.one_hot:
+            return (outputs.argmax(axis=1)[:, None] == np.arange(len(self.names))).astype(np.int64)
         return (outputs > 0.5).astype(np.int64) if self.task == "multilabel" else classes_of(outputs)
 
     def answers(self, outputs: np.ndarray) -> np.ndarray:
@@ -184,7 +192,13 @@ class Targets:
     def to_data(self) -> dict[str, Any]:
         numbers = {name: np.asarray(getattr(self, name)).tolist() for name in ("shift", "spread", "typical")}
         classes = None if self.classes is None else self.labels
-        return {"task": self.task, "names": self.names, "classes": classes, **numbers}
+        return {
+            "task": self.task,
+            "names": self.names,
+            "classes": classes,
+            "one_hot": self.one_hot,
+            **numbers,
+        }
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> Targets:
@@ -193,7 +207,7 @@ class Targets:
         shift, spread, typical = (np.array(data[name], np.float64) for name in ("shift", "spread", "typical"))
         if not np.isfinite(np.zeros(len(names)) + shift + spread + typical).all():
             raise ValueError("the scaling of its targets is damaged")
-        return cls(task, names, classes, shift, spread, typical)
+        return cls(task, names, classes, shift, spread, typical, bool(data["one_hot"]))
 
 
 def _require_all(y: Table) -> None:

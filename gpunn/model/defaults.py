@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
+from gpunn.data.targets import Targets
 from gpunn.model.options import UNSAVED_SCHEDULE, Options
 from gpunn.optimizers import SGD, Adam, Optimizer, Schedule
 from gpunn.training import Settings
@@ -33,10 +34,10 @@ def validation_share(rows: int) -> float:
     return 0.0 if rows < 50 else min(0.2, max(0.1, 50 / rows), 50_000 / rows)
 
 
-def network_options(options: Options, task: str, rows: int, inputs: int, outputs: int) -> dict[str, Any]:
+def network_options(options: Options, targets: Targets, rows: int, inputs: int) -> dict[str, Any]:
     """The arguments of `Network`, apart from the device."""
     hidden = _for_rows(HIDDEN, rows) if options.hidden is None else options.hidden
-    output = options.output
+    task, output = "multiclass" if targets.one_hot else targets.task, options.output
     if output == "auto":
         output = "sigmoid" if options.loss == "quadratic" and task != "regression" else OUTPUTS[task]
     if task == "regression" and options.scale and output in ("softmax", "sigmoid", "tanh", "relu", "step"):
@@ -46,7 +47,7 @@ def network_options(options: Options, task: str, rows: int, inputs: int, outputs
     shared = {
         name: getattr(options, name) for name in ("activation", "loss", "init", "dtype", "precision", "seed")
     }
-    width = 2 if task == "binary" and output == "softmax" else outputs
+    width = 1 if task == "binary" and output != "softmax" else len(targets.labels)
     return {"sizes": [inputs, *hidden, width], "output": output, **shared}
 
 

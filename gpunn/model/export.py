@@ -188,6 +188,8 @@ def _answers(graph: Graph, targets: Targets, outputs: str, width: int) -> None:
         answers = graph.add(
             "Add", graph.add("Mul", outputs, np.float64(targets.spread)), np.float64(targets.shift)
         )
+    elif targets.one_hot:
+        answers = graph.cast(graph.add("Hardmax", graph.cast(outputs, np.float32)), np.int64)
     elif targets.task == "multilabel" or width == 1:
         answers = graph.cast(graph.add("Greater", outputs, 0.5), np.int64)
     else:

@@ -202,10 +202,10 @@ class Model:
         return self
 
     def _prepare(self, X: Any, y: Any, options: Options, sample_weight: Any, **extras: Any) -> Problem:
-        if self._state is None:
-            return prepare(X, y, options, get_backend(self.device), sample_weight, **extras)
-        fitted = self.preprocessing, self.network.architecture
-        return prepare(X, y, options, self.network.backend, sample_weight, fitted=fitted, **extras)
+        backend = self.network.backend if self._state else get_backend(self.device)
+        fitted = (self.preprocessing, self.network.architecture) if self._state else None
+        with backend.activate():
+            return prepare(X, y, options, backend, sample_weight, fitted=fitted, **extras)
 
     def judge_on(self, problem: Problem) -> Report:
         """A report on the validation rows, or else the training rows: for its warnings, as it flatters."""

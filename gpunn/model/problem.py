@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpunn.architecture import Architecture
+from gpunn.backends import get_backend
 from gpunn.backends.exchange import to_host
 from gpunn.backends.interface import Backend
 from gpunn.backends.operations import Array, Dataset, Scaling
@@ -85,7 +86,8 @@ def prepare(
     targets = fitted[0].targets if fitted else Targets.infer(answers, options.task, classes)
     values = targets.read(answers)
     if not isinstance(x, Table):  # before the split, so that the row named is the user's
-        backend.refuse_non_finite(x.reshape(len(x), -1), np.dtype("float64"))
+        dtype = np.dtype("float64" if options.scale else options.dtype)
+        get_backend("numpy").refuse_non_finite(x.reshape(len(x), -1), dtype)
     weights = None
     if sample_weight is not None:
         weights = relative_weights(to_host(one_for_each_row(sample_weight, "sample_weight", len(x), backend)))
@@ -97,8 +99,7 @@ def prepare(
         encoder = _fit_encoder(training, _targets_among(x, answers), options, more_to_come)
         preprocessing = Preprocessing(encoder, targets.fitted(values[rows], options.scale))
     encoder, targets = preprocessing
-    outputs = len(targets.labels) if targets.task != "binary" else 1
-    shape = defaults.network_options(options, targets.task, len(training), encoder.width, outputs)
+    shape = defaults.network_options(options, targets, len(training), encoder.width)
     if fitted:
         shape["sizes"] = list(architecture.sizes)
     else:

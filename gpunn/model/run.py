@@ -124,7 +124,7 @@ def train(
                     run.history.val_accuracy.append(accuracy)
                 policy(run, trainer)
             if callback and callback(run.history):
-                run.stopped = True
+                break
     finally:
         with uninterrupted():
             if run.best is not None and run.last is None:
