@@ -200,6 +200,8 @@ def as_column(values: Any) -> Column:
             return values.to_numpy(np.float64, na_value=np.nan)
         codes, distinct = values.factorize()
         return Cells([None, *distinct.tolist()], codes + 1)[:]
+    if isinstance(values, np.ma.MaskedArray):
+        values = values.tolist()  # with None for what is masked
     if isinstance(values, list | tuple):
         plain = all(isinstance(cell, int | float) for cell in values)
         array = np.array(values) if plain else np.fromiter(values, object, len(values))

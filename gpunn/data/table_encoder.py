@@ -166,6 +166,8 @@ class TableEncoder:
 
     def _read_few(self, X: Any) -> tuple[np.ndarray, np.ndarray] | None:
         """`_read` without its cost for each column, for a few rows of finite numbers and known levels."""
+        if isinstance(X, list) and not X:
+            return np.empty((0, len(self.fill))), np.empty((0, len(self.categories)), np.int32)
         if isinstance(X, dict):
             rows = [X]
         elif hasattr(X, "iloc") and X.ndim == 2 and 0 < len(X) <= FEW_ROWS and self.schema.named:

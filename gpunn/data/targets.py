@@ -205,6 +205,8 @@ class Targets:
         task, names = check_choice("task", data["task"], TASKS[2:]), list(map(str, data["names"]))
         classes = np.array(data["classes"]) if task in ("binary", "multiclass") else None
         shift, spread, typical = (np.array(data[name], np.float64) for name in ("shift", "spread", "typical"))
+        if classes is not None and classes.ndim != 1:
+            raise ValueError("its classes are damaged")
         if not np.isfinite(np.zeros(len(names)) + shift + spread + typical).all():
             raise ValueError("the scaling of its targets is damaged")
         return cls(task, names, classes, shift, spread, typical, bool(data["one_hot"]))

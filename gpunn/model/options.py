@@ -57,6 +57,7 @@ class Options:
     seed: int = 0
 
     def __post_init__(self) -> None:
+        vars(self).update({name: v.item() for name, v in vars(self).items() if isinstance(v, np.generic)})
         hidden = None if self.hidden is None or _is(self.hidden, "auto") else _several(self.hidden)
         shape = Architecture.build(
             [1, *(hidden or ()), 2], self.activation, "sigmoid", "auto", self.dtype, self.precision

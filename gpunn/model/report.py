@@ -11,7 +11,7 @@ from gpunn.data.table import listed
 from gpunn.data.targets import Targets
 
 SIGNIFICANT = 2.0  # standard errors
-LEAST_R2 = 0.01
+LEAST_GAIN = 0.01  # the share of a constant's squared error that a model must remove
 LEAST_ROWS_TO_IGNORE = 3  # a class with fewer may be missed by chance
 LEARNED_NOTHING = "The model has learned nothing: on these rows it is no better than a constant answer."
 
@@ -68,23 +68,23 @@ def judge(targets: Targets, actual: np.ndarray, predicted: np.ndarray) -> Report
 
 
 def _regression(targets: Targets, actual: np.ndarray, predicted: np.ndarray) -> Report:
-    unit = np.abs(actual).max(axis=0) + np.finfo(float).tiny  # so that no square overflows
-    variance = (actual / unit).var(axis=0)
-
-    def square_error(answers: np.ndarray) -> np.ndarray:
-        with np.errstate(over="ignore"):
-            return np.square((answers - actual) / np.maximum(unit, 1e-100)).mean(axis=0)
+    # In this unit no square overflows or vanishes.
+    unit = np.maximum(
+        np.abs([actual, predicted]).max(axis=(0, 1)), np.abs(targets.typical) + np.finfo(float).tiny
+    )
+    variance = np.where(np.ptp(actual, axis=0) > 0, (actual / unit).var(axis=0), 0)
+    errors, constant_errors = (
+        np.square((x - actual) / unit).mean(axis=0) for x in (predicted, targets.typical)
+    )
 
     def r2(errors: np.ndarray) -> np.ndarray:
         return np.where(variance > 0, 1 - errors / np.where(variance > 0, variance, 1), errors == 0)
 
-    errors = square_error(predicted)
-    scores, baselines = r2(errors), r2(square_error(targets.typical))
-    useless = (scores < baselines + LEAST_R2) | ((scores < LEAST_R2) & (variance > 0))
-    useless &= (variance > 0) | (errors >= square_error(targets.typical))
+    scores, baselines = r2(errors), r2(constant_errors)
+    useless = (errors >= (1 - LEAST_GAIN) * constant_errors) | ((scores < LEAST_GAIN) & (variance > 0))
     names = [name for name, flag in zip(targets.names, useless, strict=True) if flag]
     partly = [f"The model has learned nothing about {listed(names)}."] if names else []
-    rmse, mae = np.sqrt(errors) * np.maximum(unit, 1e-100), np.abs(predicted - actual).mean(axis=0)
+    rmse, mae = np.sqrt(errors) * unit, np.abs(predicted - actual).mean(axis=0)
     return Report(
         "r2",
         float(scores.mean()),

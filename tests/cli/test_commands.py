@@ -125,7 +125,8 @@ def test_options_reach_the_model(run):
     options = (
         "--task regression --drop town,member --target 5 --hidden 7,5 "
         "--activation tanh "
-        "--optimizer sgd --momentum 0.5 --lr 0.02 --l2 0.1 --epochs 3 --batch-size full --dtype float64 --seed 4"
+        "--optimizer sgd --momentum 0.5 --lr 0.02 --l2 0.1 "
+        "--epochs 3 --batch-size full --dtype float64 --seed 4"
     )
     assert run("train", *TABLE, *options.split(), "--validation", "sales.csv", "--out", "model").status == 0
     model = gpunn.load("model")

@@ -55,6 +55,10 @@ def test_one_row_in_any_form_gives_the_same(model, row):
         assert_close(model.predict(one), [expected], 1e-6)
 
 
+def test_no_rows_give_no_predictions(model):
+    assert model.predict(FRAME[:0]).shape == model.predict([]).shape == (0,)
+
+
 def test_one_row_is_not_read_column_by_column(model, monkeypatch):
     monkeypatch.delattr(table_encoder.TableEncoder, "_read")
     assert model.predict(FRAME[:1]) == model.predict(FRAME.iloc[0].to_dict())
@@ -94,7 +98,7 @@ EXPORTS = {
     "binary": (X, Y > 0, {"activation": SOFTPLUS}),
     "binary softmax": (X, Y > 0, {"output": "softmax", "activation": "tanh"}),
     "sigmoid outputs": (X.reshape(-1, 2, 2), Y, {"loss": "quadratic", "activation": "leaky_relu"}),
-    "multilabel": (X, X > 1, {"dtype": "float64"}),
+    "multilabel": (X, X > 1, {"epochs": np.int64(8), "dtype": "float64"}),
     "one hot": (X, np.eye(3)[Y], {}),
     "two targets": (1.7e9 + X, X[:, :2], {}),
     "unscaled": (X, X[:, 0], {"scale": False}),

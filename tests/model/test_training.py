@@ -61,7 +61,7 @@ def test_several_labels_one_hot_rows_and_several_numbers():
     assert (model().fit(X, np.eye(3)[y]).predict(5 * X[:, ::-1]).sum(axis=1) == 1).all()
 
 
-@pytest.mark.parametrize("size", [1e5, 1e-4])
+@pytest.mark.parametrize("size", [1e5, 1e-4, 1e200, 1e-200])
 def test_targets_of_any_size_score_as_at_unit_scale(size):
     X, y = curve()
     assert score(X, size * (y + 3)) == pytest.approx(score(X, y), abs=0.005)
@@ -273,6 +273,7 @@ HOLED = np.where(np.arange(99)[:, None] == 77, np.nan, X9)
         ((X9, np.zeros(99)), "one class"),
         ((X9, [*"ab" * 49, None]), "no value in row 98"),
         ((X9, HOLED[:, 0]), "no value in row 77"),
+        ((X9, np.ma.masked_equal(Y9, 2)), "no value in row 2"),
         ((HOLED, Y9), "nan in row 77"),
         ((X9, Y9[1:]), "99 rows but y has 98"),
         ((X9[:0], Y9[:0]), "no rows"),
@@ -282,7 +283,7 @@ HOLED = np.where(np.arange(99)[:, None] == 77, np.nan, X9)
         ((X9, Y9, None, (X9, Y9 + 1)), "validation set.*3 in row 2"),
         ((X9, [f"name {i}" for i in range(99)]), "not a class"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_bad_data_is_refused_with_its_row(arguments, message):
     with pytest.raises(ValueError, match=message):
