@@ -20,14 +20,17 @@ struct Features {
     DEVICE stored at(int i) const { return IN_WORD ? stored(word >> 8 * i & 0xff) : values.at[i]; }
 };
 
-// The four values from `column` on, of a row of UNITS. Those past its end are zero.
+// The four values from `column` on, of a row of UNITS. Past its end it reads the end again: after a load
+// in a branch the compiler may copy the result at once, which waits for it.
 template <int UNITS, class T>
 DEVICE Pack<4, T> load_four(const T* row, int column) {
-    if constexpr (X_IN_PACKS) return column < UNITS ? load<4>(row + column) : Pack<4, T>{};
-    Pack<4, T> values = {};
+    Pack<4, T> values;
+    if constexpr (X_IN_PACKS) {
+        values = load<4>(row + lesser(column, UNITS - 4));
+    } else {
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-        if (column + i < UNITS) values.at[i] = row[column + i];
+        for (int i = 0; i < 4; ++i) values.at[i] = row[lesser(column + i, UNITS - 1)];
+    }
     return values;
 }
 
@@ -35,7 +38,7 @@ template <class In>
 DEVICE Features fetch_features(const Feed* feed, int source, int column) {
     const stored* row = feed->x + (long long)source * In::UNITS;
     if constexpr (Features::IN_WORD)
-        return {{}, column < In::UNITS ? *reinterpret_cast<const unsigned*>(row + column) : 0};
+        return {{}, *reinterpret_cast<const unsigned*>(row + lesser(column, In::UNITS - 4))};
     else
         return {load_four<In::UNITS>(row, column), 0};
 }
@@ -52,7 +55,9 @@ DEVICE void store_features(const Feed* feed, real* a, int row, int column, const
 #pragma unroll
         for (int i = 0; i < 4; ++i) values.at[i] = real(raw.at(i));
     }
-    if (column + In::UNITS % 4 == In::UNITS) values.at[In::UNITS % 4] = 1;  // the bias's input
+#pragma unroll
+    for (int i = In::UNITS % 4; i < 4; ++i)
+        if (column == In::PADDED - 4) values.at[i] = In::padding(In::PADDED - 4 + i);
     store(In::row(a, row) + column, values);
 }
 

@@ -40,6 +40,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) train(const Feed* feeds
     if (count == 0) return;
     if (thread < FEED_WORDS)
         reinterpret_cast<int*>(&control.feed)[thread] = reinterpret_cast<const int*>(feeds + blockIdx.x)[thread];
+    if (thread < BATCH) next_sources[thread] = 0;
     move_state<true>(feeds + blockIdx.x, shared);
     __syncthreads();
 
@@ -49,18 +50,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) train(const Feed* feeds
     for (int s = -3; s < count; ++s) {
         int step_word = 0, source = 0;
         Sample sample = {};
-        Features features[EARLY] = {};
+        Features features[EARLY];
         if (thread < STEP_WORDS)
             step_word = reinterpret_cast<const int*>(feed->steps + lesser(s + 3, count - 1))[thread];
         if (s >= -2 && thread < BATCH) source = source_of(feed, control.steps[(s + 2) & 3], thread);
-        if (s >= -1) {
-            if (thread < BATCH) sample = fetch_sample(feed, next_sources[thread]);
+        if (thread < BATCH) sample = fetch_sample(feed, next_sources[thread]);
 #pragma unroll
-            for (int k = 0; k < EARLY; ++k) {
-                const int index = thread + k * THREADS;
-                if (index < PACKS)
-                    features[k] = fetch_features<Input>(feed, next_sources[index / ACROSS], index % ACROSS * 4);
-            }
+        for (int k = 0; k < EARLY; ++k) {  // with no branch, for the reason that `load_four` gives
+            const int index = lesser(thread + k * THREADS, PACKS - 1);
+            features[k] = fetch_features<Input>(feed, next_sources[index / ACROSS], index % ACROSS * 4);
         }
 
         if (s >= 0) {

@@ -86,6 +86,14 @@ def test_float32_stays_float32_and_moves_16_bytes_at_a_time(nvrtc):
         assert re.search(rf"{access}\.global\.(v4\.[bfu]32|v2\.[bu]64)", text)
 
 
+def test_no_branch_parts_the_loads_that_prefetch_a_batch(nvrtc):
+    sizes, activation, rule, rows = NETWORKS["book"]
+    source = choose_plan(recipe(sizes, activation, rule), rows, CARDS["H100"]).source
+    ptx = compile_source(nvrtc, source, FOR_STEPS, FUTURE_CARD)[0].decode()
+    from_x = r"\bld(?:\.global)?\.(?:v4\.[bfu]32|v2\.[bu]64)"
+    assert 6 in [len(re.findall(from_x, run)) for run in re.split(r"\bbra\b", ptx)]
+
+
 def test_every_primitive_computes_what_numpy_does(device):
     backend, formula = gpunn.get_backend(device), record(every_primitive, 1)
     z = np.linspace(-2, 2, 41, dtype=np.float32)
