@@ -1,5 +1,6 @@
 """Choosing a product's register tile, by a rough count of cycles. kernels/product.cuh explains the tiles."""
 
+import math
 from collections.abc import Iterator
 from enum import StrEnum
 from functools import lru_cache
@@ -65,7 +66,7 @@ def candidates(form: Form, crew: Crew, itemsize: int) -> Iterator[Tile]:
 
 def cycles(shape: Shape, tile: Tile, crew: Crew, itemsize: int) -> float:
     """The time on the busiest multiprocessor: issue slots or load bandwidth, plus unhidden latency."""
-    step, sums = 1 if shape.form == Form.AT_B else 4, tile.rows * tile.columns
+    step, sums = _step(shape.form), tile.rows * tile.columns
     turns = _ceil(shape.depth, step * tile.split)
     left, right = tile.rows * step / 4, tile.columns * step / 4  # packs loaded in a turn
     if shape.form != Form.A_BT:  # past a split of 4, eight neighbouring lanes no longer read one line
@@ -92,7 +93,19 @@ def cycles(shape: Shape, tile: Tile, crew: Crew, itemsize: int) -> float:
 
 @lru_cache(maxsize=1024)
 def best_tile(shape: Shape, crew: Crew, itemsize: int) -> Tile:
-    return min(candidates(shape.form, crew, itemsize), key=lambda tile: cycles(shape, tile, crew, itemsize))
+    tile = min(candidates(shape.form, crew, itemsize), key=lambda tile: cycles(shape, tile, crew, itemsize))
+    if crew.in_shared_memory:
+        return tile
+    # The turns that an unrolled loop leaves over run one by one, and each waits for global memory.
+    turns = shape.depth / (_step(shape.form) * tile.split)
+    fewest, most = math.floor(turns), math.ceil(turns)  # lanes differ by one, and a warp waits for all
+    unroll = min(range(1, tile.unroll + 1), key=lambda n: most // n + max(fewest % n, most % n))
+    return tile._replace(unroll=unroll)
+
+
+def _step(form: Form) -> int:
+    """How much of the depth a lane takes in one turn."""
+    return 1 if form == Form.AT_B else 4
 
 
 def _ceil(a: int, b: int) -> int:

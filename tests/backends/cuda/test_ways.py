@@ -76,3 +76,8 @@ def test_a_step_is_a_few_launches():
     wide = plan("wide").stages
     assert len(wide) == 10
     assert {operand.layer for operand in wide[-1].operands if operand.name == "parameters"} == {1, 2, 3}
+
+
+def test_a_short_product_is_not_unrolled_past_its_depth():
+    # The output layer of 784-128-10 takes four or five turns. Unrolled eightfold, all would be left over.
+    assert "forward<Tile<1, 1, 8, 4>, Width<128, 132>" in plan("default").source
