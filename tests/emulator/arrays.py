@@ -26,6 +26,8 @@ OTHER_OPERATORS = ["lt", "le", "eq", "ne", "gt", "ge", "neg", "abs", "invert"]
 
 
 class Device:
+    """It has no `synchronize`, which on a GPU fails whenever another thread is capturing."""
+
     def __init__(self, device=None):
         self.id = MACHINE.current.device if device is None else device
 
@@ -48,9 +50,6 @@ class Device:
     def attributes(self):
         _, multiprocessors, shared_bytes = MACHINE.limits
         return {"MultiProcessorCount": multiprocessors, "MaxSharedMemoryPerBlockOptin": shared_bytes}
-
-    def synchronize(self):
-        MACHINE.host_call("wait")
 
 
 class ndarray:

@@ -86,6 +86,9 @@ class Stream:
     def __exit__(self, *args):
         MACHINE.current.stream = self._outer
 
+    def synchronize(self):
+        MACHINE.host_call("wait")
+
     def begin_capture(self):
         if self.ptr == 0:
             raise RuntimeError("cannot capture on the default (legacy) stream")

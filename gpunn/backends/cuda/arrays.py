@@ -37,7 +37,9 @@ class CupyBackend(Backend):
             return super().to_numpy(x)
 
     def synchronize(self) -> None:
-        self.gpu.device.synchronize()
+        # Waiting for the whole device would fail, and spoil the capture, while any thread is capturing.
+        with self.activate():
+            self.xp.cuda.get_current_stream().synchronize()
 
     def evaluate(self, formula: Formula, *inputs: Any) -> tuple[Array, ...]:
         with self.activate():

@@ -15,7 +15,7 @@ from gpunn.backends.cuda.probe import INSTALL
 from gpunn.backends.cuda.replay import Replay
 from gpunn.backends.cuda.stages import StagePlan
 from gpunn.backends.cuda.tasks import MOMENTS, Recipe
-from gpunn.backends.cuda.ways import Way, choose_plan, float64_slowdown, way_of
+from gpunn.backends.cuda.ways import Way, choose_plan, way_of
 from gpunn.backends.interface import Engine
 from gpunn.backends.operations import Array, Job, Kind
 from gpunn.formulas.updates import Rule
@@ -73,7 +73,7 @@ class CudaEngine(Engine):
         fitting = STEP_ELEMENTS // sum(map(layout.stride, architecture.sizes))
         self.max_rows = min(MAX_ROWS, 1 << max(0, fitting.bit_length() - 1))
         self.chunk_rows = min(CHUNK_ROWS, max(1, self.max_rows // 4))
-        slowdown = float64_slowdown(architecture.dtype.itemsize, limits)
+        slowdown = limits.slowdown(architecture.dtype.itemsize)
         self.flops_per_second = FLOPS_PER_MULTIPROCESSOR * limits.multiprocessors / slowdown
         self._replays: dict[tuple[Recipe, int, Way | None], Replay] = {}  # the latest used comes last
 
@@ -88,6 +88,7 @@ class CudaEngine(Engine):
     def write(self, vector: Array, values: np.ndarray) -> None:
         with self.backend.activate():
             vector.set(layout.pack(self.architecture, values))
+        self.backend.synchronize()  # the network's next call may come on another stream
 
     def recipe(self, job: Job) -> Recipe:
         rule = self.rule if job.program.has(Kind.UPDATE) else None

@@ -15,12 +15,17 @@ from gpunn.errors import BackendUnavailableError
 
 OUT_OF_MEMORY_STATUS = 2  # in both the runtime's and the driver's numbering
 DEFAULT_SHARED_BYTES = 48 << 10
+FAST_FLOAT64 = (60, 70, 80, 90, 100)  # other cards do float64 at 1/32 or 1/64 of their float32 rate
 
 
 class Limits(NamedTuple):
     capability: int  # 90 for sm_90
     multiprocessors: int
     shared_bytes: int  # the most that one block may ask for
+
+    def slowdown(self, itemsize: int) -> int:
+        """How much longer than in float32 arithmetic takes in the float type of this size."""
+        return 1 if itemsize == 4 else 2 if self.capability in FAST_FLOAT64 else 32
 
 
 class Pointer(NamedTuple):

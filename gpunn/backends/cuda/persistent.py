@@ -98,7 +98,9 @@ def plan_block(recipe: Recipe, rows: int, limits: Limits) -> BlockPlan | None:
     traffic = 2 * size * itemsize * ((resident - 1) / SHARED_BYTES_PER_CYCLE + far / L2_BYTES_PER_CYCLE)
     cycles = sum(task.cycles for task in tasks) + len(phases) * PHASE_CYCLES + traffic
     source = assemble(header, recipe.includes() + step + include("persistent.cu"))
-    return BlockPlan(source, CONTROL_BYTES + end * itemsize, cycles, uses_gradient)
+    return BlockPlan(
+        source, CONTROL_BYTES + end * itemsize, cycles * limits.slowdown(itemsize), uses_gradient
+    )
 
 
 def _first_threads(phase: list[Task]) -> list[int]:

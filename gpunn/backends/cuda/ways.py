@@ -15,17 +15,12 @@ from gpunn.backends.cuda.tasks import Recipe
 GRAPH_STEP_CYCLES = 18_000
 # From here cuBLAS gains more on a product than its separate ending costs. Tensor cores gain sooner.
 CUBLAS_CYCLES = {"full": 12_000, "tf32": 7_000}
-FAST_FLOAT64 = (60, 70, 80, 90, 100)  # other cards do float64 at 1/32 or 1/64 of their float32 rate
 
 
 class Way(StrEnum):
     PERSISTENT = "persistent"
     GRAPH = "graph"
     CUBLAS = "cublas"
-
-
-def float64_slowdown(itemsize: int, limits: Limits) -> int:
-    return 1 if itemsize == 4 else 2 if limits.capability in FAST_FLOAT64 else 32
 
 
 def choose_plan(
@@ -36,8 +31,7 @@ def choose_plan(
     if forced in (None, Way.PERSISTENT) and (block := plan_block(recipe, block_rows(rows), limits)):
         # Blocks run side by side, while graphs would take turns.
         at_once = min(networks, limits.multiprocessors)
-        cycles = block.cycles * float64_slowdown(architecture.dtype.itemsize, limits)
-        if forced or cycles <= GRAPH_STEP_CYCLES * at_once:
+        if forced or block.cycles <= GRAPH_STEP_CYCLES * at_once:
             return block
     threshold = (
         CUBLAS_CYCLES[architecture.precision] if not forced else 0 if forced == Way.CUBLAS else math.inf

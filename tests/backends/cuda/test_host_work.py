@@ -5,6 +5,7 @@ import pytest
 
 import gpunn
 from gpunn.backends.cuda import engine as cuda_engine
+from gpunn.backends.cuda import open_gpu, persistent
 from gpunn.backends.cuda.ways import Way
 from gpunn.backends.operations import Dataset
 from gpunn.training import Settings, Trainer
@@ -38,6 +39,25 @@ def test_an_epoch_allocates_copies_and_waits_no_more_for_having_more_steps(emula
     )
     assert long == short
     assert long["wait"] == 3  # for the steps, and for the two checks of the last update
+
+
+def test_weights_have_arrived_before_another_stream_can_read_them(emulated, net):
+    engine = net.engine
+    values = engine.read(engine.parameters)
+    assert count(emulated, lambda: engine.write(engine.parameters, values)) == {"copy": 1, "wait": 1}
+
+
+def test_launches_are_shorter_on_a_card_with_slow_float64(emulated, monkeypatch):
+    def launches(capability):
+        emulated.limits = emulated.limits._replace(capability=capability)
+        backend = open_gpu("cuda")
+        backend.way = Way.PERSISTENT
+        net = gpunn.Network.from_contents(gpunn.Network(SIZES, dtype="float64").contents(), backend)
+        job = first_job(net, *problem(SIZES, 40), batch_size=4)
+        return count(emulated, lambda: net.engine.run(job))["launch"]
+
+    monkeypatch.setattr(persistent, "LAUNCH_CYCLES", 100_000)
+    assert (launches(90), launches(89)) == (1, 10)
 
 
 def test_new_data_and_settings_compile_and_capture_nothing(emulated, net):
