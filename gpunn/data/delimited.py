@@ -60,6 +60,9 @@ def read_delimited(
     dialect, skipped, notes = _dialect(head, separator, spelling, has_header)
     block, first_row = block[skipped:], 1
     with tempfile.TemporaryDirectory(prefix="gpunn-") as folder, connection() as database:
+        database.execute(
+            "pragma disable_optimizer"
+        )  # it has nothing to gain, and is quadratic in the columns
         while True:
             following = next(blocks, None)
             if following is None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from gpunn.backends.exchange import adopt, to_host
 from gpunn.data.spelling import Spelling, fold, name_key, read_numbers, tidy
 
-MAX_COLUMNS = 100_000
+MAX_COLUMNS = 30_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,13 +84,20 @@ class Table:
         """The column that `name` means. A user may also give a position, counted from 1."""
         if name in self.columns:
             return name
-        names, key = list(self.columns), name_key(name)
-        alike = [candidate for candidate in names if name_key(candidate) == key]
+        alike = self._by_key.get(name_key(name), [])
         if len(alike) == 1:
             return alike[0]
+        names = list(self.columns)
         if or_position and name.isdecimal() and 1 <= int(name) <= len(names):
             return names[int(name) - 1]
         raise ValueError(f"there is no column {name!r}; the columns are {listed(names)}")
+
+    @cached_property
+    def _by_key(self) -> dict[str, list[str]]:
+        names: dict[str, list[str]] = {}
+        for name in self.columns:
+            names.setdefault(name_key(name), []).append(name)
+        return names
 
     def blanked(self, markers: Sequence[str]) -> Table:
         """With a gap wherever a cell is one of `markers`."""
