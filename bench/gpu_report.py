@@ -27,11 +27,15 @@ from pathlib import Path
 from gpu_timings import CONTENDERS, RECORD_PREFIX, Record
 
 ROOT = Path(__file__).parents[1]
+PROCESSES = min(12, os.cpu_count() or 1)
+GRACE_SECONDS = 2
 TOTAL_SECONDS = 460
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "--require-gpu"]
 PACKAGES = re.compile(r"gpunn|numpy|torch|triton|jax.*|cupy.*|nvmath.*|nvidia-(cublas|cuda-nvrtc).*")
 SPEEDUP_TARGETS = {"book": 5, "tabular": 5, "default": 2, "wide": 1.1, "wide tf32": 1.1}
 BANDWIDTH_TARGET, MANY_NETWORKS_TARGET = 0.9, 1.5
+# Nearly every case of these needs kernels of its own, so an untimed run on all cores fills the disk cache.
+COMPILED_AHEAD = ("batch_curve", "ways")
 # Between them these run every kernel: each way with and without clipping, each kind of launch, and σ.
 SANITIZED_TESTS = "(random_shapes and (-3 or -7)) or too_large_to_share or (offset_and_strides and cupy)"
 
@@ -44,15 +48,28 @@ def execute(command: list[str], seconds: float) -> tuple[str, str]:
             command, cwd=ROOT, env=environment, stdout=output, stderr=output, start_new_session=True
         )
         try:
-            status = "failed" if process.wait(seconds) else "passed"
+            status = "failed" if process.wait(seconds - GRACE_SECONDS) else "passed"
         except subprocess.TimeoutExpired:
             status = "timed out"
+            with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                os.killpg(process.pid, signal.SIGINT)  # pytest explains its failures only as it ends
+                process.wait(GRACE_SECONDS)
         finally:
             with suppress(ProcessLookupError):  # its children too, or they would disturb the next timing
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
         output.seek(0)
         return status, output.read()
+
+
+def execute_together(commands: list[list[str]], seconds: float) -> list[tuple[str, str]]:
+    with ThreadPoolExecutor(len(commands)) as pool:
+        return list(pool.map(partial(execute, seconds=seconds), commands))
+
+
+def both_ends(output: str, length: int = 4000) -> str:
+    """After one bad access every CUDA call fails, so the first error tells more than the last."""
+    return output if len(output) <= 2 * length else f"{output[:length]}\n[...]\n{output[-length:]}"
 
 
 def selection(rehearse: bool, names: str) -> list[str]:
@@ -64,18 +81,19 @@ def run_tests(rehearse: bool, seconds: float) -> Record:
     deadline, chosen = time.monotonic() + seconds, selection(rehearse, "published" if rehearse else "test_")
     status, output = execute([*PYTEST, "--collect-only", *chosen], seconds)
     tests = [line for line in output.splitlines() if line.startswith("tests/") and "::" in line]
-    if status != "passed" or not tests:
-        return {"status": "failed", "output": output[-3000:]}
-    count = min(12, os.cpu_count() or 1, len(tests))
+    if not tests:
+        return {"status": "failed", "output": both_ends(output)}
+    # A file that lacks a package fails this part, but the tests of the other files still run.
+    collection = status, "\n".join(line for line in output.splitlines() if line not in tests)
     # Neighbours differ only in their way, and share compiled modules, so they are dealt out in fours.
     shares = [
-        [test for index, test in enumerate(tests) if index // 4 % count == turn] for turn in range(count)
+        [test for index, test in enumerate(tests) if index // 4 % PROCESSES == turn]
+        for turn in range(PROCESSES)
     ]
     commands = [[*PYTEST, *share] for share in shares if share]
-    with ThreadPoolExecutor(count) as pool:
-        results = list(pool.map(partial(execute, seconds=deadline - time.monotonic()), commands))
+    results = [collection, *execute_together(commands, deadline - time.monotonic())]
     problems = [status for status, _ in results if status != "passed"]
-    outputs = [output[-100 if status == "passed" else -4000 :] for status, output in results]
+    outputs = [output[-100:] if status == "passed" else both_ends(output) for status, output in results]
     return {"status": min(problems, default="passed"), "tests": len(tests), "output": "\n".join(outputs)}
 
 
@@ -94,27 +112,33 @@ def run_sanitizer(tool: str, rehearse: bool, seconds: float) -> Record:
     if not rehearse:
         # CuPy finds a card's attributes by trial, so failed calls are no sign of a fault.
         quiet = ["--report-api-errors", "no"] if tool == "memcheck" else []
-        command = [str(program), "--tool", tool, "--error-exitcode", "1", *quiet, *command]
+        # By default it waits only 10 s for the first CUDA call, which Python's imports can outlast.
+        options = ["--tool", tool, "--error-exitcode", "1", "--launch-timeout", str(TOTAL_SECONDS), *quiet]
+        command = [str(program), *options, *command]
     status, output = execute(command, seconds)
-    return {"status": status, "output": output[-3000:]}
+    return {"status": status, "output": both_ends(output)}
 
 
 def run_timings(part: str, rehearse: bool, seconds: float) -> Record:
     command = [sys.executable, str(ROOT / "bench/gpu_timings.py"), part, *["--rehearse"] * rehearse]
-    status, output = execute(command, seconds)
+    deadline = time.monotonic() + seconds
+    if part in COMPILED_AHEAD:
+        shares = [[*command, "--share", str(turn), str(PROCESSES)] for turn in range(PROCESSES)]
+        execute_together(shares, seconds / 2)
+    status, output = execute(command, deadline - time.monotonic())
     lines = output.splitlines()
     whole = [line for line in lines if line.startswith(RECORD_PREFIX) and line.endswith("}")]
     records = [json.loads(line.removeprefix(RECORD_PREFIX)) for line in whole]
     return {
         "status": status,
         "records": records,
-        "output": "\n".join(x for x in lines if x not in whole)[-2000:],
+        "output": both_ends("\n".join(x for x in lines if x not in whole), 1000),
     }
 
 
 def parts() -> dict[str, tuple[float, Callable[[bool, float], Record]]]:
     """Each part's share of the time, and how to run it. What one does not use goes to those after it."""
-    timings = {"sigmoid": 1, "many_networks": 1.5, "batch_curve": 2.5, "ways": 7}
+    timings = {"sigmoid": 1, "many_networks": 1.5, "batch_curve": 3.5, "ways": 7}
     timings = {c.name: 7 if "compile" in c.name else 3 for c in CONTENDERS} | timings
     return {
         "machine": (2, partial(run_timings, "machine")),
@@ -182,6 +206,10 @@ def main() -> None:
         "versions": {"python": platform.python_version(), **dict(sorted(versions.items()))},
         "parts": {},
     }
+    if arguments.only != list(plan) and arguments.out.exists():
+        earlier = json.loads(arguments.out.read_text())
+        if all(earlier[key] == report[key] for key in ("rehearsal", "date", "versions")):
+            report["parts"] = earlier["parts"]  # a target needs gpunn's part as well as the peers'
     for index, name in enumerate(arguments.only):
         (share, run), start = plan[name], time.monotonic()
         limit = (deadline - start) * share / sum(plan[later][0] for later in arguments.only[index:])

@@ -11,7 +11,8 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,7 @@ CROSSOVERS = [
 LEAST_STEPS = 60  # for the wide network, an epoch of about MNIST's size
 SECONDS_PER_FIGURE = 0.4
 RECORD_PREFIX = "record: "
+data_of = lru_cache(maxsize=1)(Workload.data)  # drawing it takes longer than timing an epoch of it
 
 
 def timed(action: Callable[[], Any]) -> Record:
@@ -63,7 +65,13 @@ class Parts:
             found = {"card": gpu.name, **gpu.limits._asdict(), "nvrtc": gpu.cupy.cuda.nvrtc.getVersion()}
             return found if self.rehearse else found | {"driver": gpu.cupy.cuda.runtime.driverGetVersion()}
 
+        def load_cublas() -> Record:
+            if gpunn.get_backend("cuda").cublas is None:
+                raise RuntimeError("it did not load, so the wide timings are of gpunn's own kernels")
+            return {}
+
         yield {}, describe
+        yield {"library": "cuBLAS"}, load_cublas
 
     def workloads(self, contender: type[Contender]) -> Cases:
         for name, tf32 in [*((name, False) for name in WORKLOADS), ("wide", True)]:
@@ -131,7 +139,7 @@ class Parts:
     ) -> Record:
         if kind is Gpunn:
             gpunn.get_backend("cuda").way = way
-        contender, losses = kind(workload, *workload.data(), kind is Gpunn or not self.rehearse, tf32), []
+        contender, losses = kind(workload, *data_of(workload), kind is Gpunn or not self.rehearse, tf32), []
         result = timed(lambda: losses.append(contender.epoch()))
         if not all(map(math.isfinite, losses)):
             raise ArithmeticError(f"the loss is {losses[-1]}")
@@ -153,6 +161,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", help="a method of Parts, or a contender's name")
     parser.add_argument("--rehearse", action="store_true")
+    parser.add_argument("--share", nargs=2, type=int, default=(0, 1), metavar=("FIRST", "EVERY"))
     arguments = parser.parse_args()
     if arguments.rehearse:
         sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -163,7 +172,9 @@ def main() -> None:
         emulator.install(pytest.MonkeyPatch())
     parts, by_name = Parts(arguments.rehearse), {contender.name: contender for contender in CONTENDERS}
     name, failed = arguments.part, False
-    for label, measure in parts.workloads(by_name[name]) if name in by_name else getattr(parts, name)():
+    cases = parts.workloads(by_name[name]) if name in by_name else getattr(parts, name)()
+    first, every = arguments.share
+    for label, measure in islice(cases, first, None, every):
         try:
             result = measure()
         except Exception as error:  # the other figures are still worth having
