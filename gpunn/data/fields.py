@@ -26,6 +26,8 @@ SYNONYMS = (
 )
 ID_NAME = re.compile(r"(^|[\W_])(?i:id|uuid|key|index|idx|no|nr|number|row)$|[a-z](Id|ID|No|Number)$|^#$")
 MADE_UP_NAME = re.compile(r"column1|Unnamed: 0|_c0")
+DATE_NAME = re.compile(r"(^|[\W_])(?i:date)($|[\W_])|[a-z]Date$")
+SERIAL_1970 = 25569  # spreadsheets count days from 1900
 AXIS_NAME = re.compile(r"year|month|week|day|date|hour|time|step|\bage|^[txn]$", re.IGNORECASE)
 
 
@@ -64,6 +66,8 @@ class DateField:
         column = table.columns[self.name]
         if not isinstance(column, Cells) and column.dtype.kind == "M":
             return (column - np.datetime64(0, "s")) / np.timedelta64(1, "s")
+        if _are_serial_dates(column):
+            return (column - SERIAL_1970) * 86400.0
         cells, given = Cells.of(column), table.spelling.day_first
         with _in_column(self.name):
             dates = read_dates(cells.values, self.day_first if given is None else given)
@@ -126,7 +130,8 @@ def measured_field(name: str, table: Table) -> NumberField | DateField | None:
     """The field for a column of numbers or dates; None for any other."""
     column = table.columns[name]
     if not isinstance(column, Cells):
-        return DateField(name) if column.dtype.kind == "M" else NumberField(name)
+        is_date = column.dtype.kind == "M" or (DATE_NAME.search(name) and _are_serial_dates(column))
+        return DateField(name) if is_date else NumberField(name)
     if any(isinstance(value, bool) for value in column.values[:3]):
         return None
     # A glance at some values saves reading a million names twice to learn that they are names.
@@ -141,6 +146,11 @@ def measured_field(name: str, table: Table) -> NumberField | DateField | None:
             if _mostly_read(dates, column):
                 return DateField(name, dates.day_first)
     return None
+
+
+def _are_serial_dates(column: Any) -> bool:
+    """Whether these could be a spreadsheet's day numbers, from 1927 to 2119."""
+    return not isinstance(column, Cells) and not ((column < 10_000) | (column > 80_000)).any()
 
 
 def _mostly_read(result: Numbers | Dates, cells: Cells) -> bool:

@@ -1,6 +1,5 @@
 """Finding the table among the first rows of a sheet: its header, and what lies above or beside it."""
 
-import re
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -79,17 +78,16 @@ def _are_units(row: list[str], typed: list[int], sparse: bool) -> bool:
 
 def _are_names(row: list[str], body: Rows, typed: list[int]) -> bool:
     """Decide where the first row does not stand out as text above numbers."""
-    if any(not (is_gap(row[column]) or _is_value(row[column])) for column in typed):
-        return True
-    cells = [cell.strip() for cell in row if not is_blank(cell)]
-    if len(cells) > 2 and cells == [str(position) for position in range(len(cells))]:
+    cells = {column: cell.strip() for column, cell in enumerate(row) if not is_gap(cell)}
+    if len(cells) > 2 and list(cells.values()) == [str(position) for position in range(len(cells))]:
         return True  # pandas' default names
-    texts = [column for column in set(range(len(row))) - set(typed) if not is_gap(row[column])]
-    below = {column: {other[column] for other in body} for column in texts}
-    if not typed:
-        return sum(row[column] in below[column] for column in texts) <= len(texts) // 2
-    # Names may be numbers, such as years. Then the top of a column of categories is none of them.
-    categories = [column for column in texts if 20 * len(below[column]) <= len(body)]
-    whole = all(re.fullmatch(r"\s*\d+\s*", row[column]) for column in typed)
-    distinct = len(set(cells)) == len(cells)
-    return bool(categories) and whole and distinct and not any(row[c] in below[c] for c in categories)
+    below = {column: {other[column].strip() for other in body} for column in cells}
+    if sum(cell in below[column] for column, cell in cells.items()) > len(cells) // 2:
+        return False
+    numbers = [cells[column] for column in typed if column in cells]
+    if not numbers or not all(map(_is_value, numbers)):
+        return not typed or bool(numbers)
+    # Names may be whole numbers, such as years. Then the top of a column of categories is none of them.
+    categories = [column for column in cells.keys() - typed if 20 * len(below[column]) <= len(body)]
+    whole = all(map(str.isdecimal, numbers)) and len(set(numbers)) == len(numbers)
+    return bool(categories) and whole and not any(cells[column] in below[column] for column in categories)

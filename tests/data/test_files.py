@@ -148,6 +148,8 @@ def test_a_file_without_a_header_is_matched_by_position(clean, tmp_path):
     [
         ("a,b\nx,y\nx,z\n", ["a", "b"], 2),
         ("x,y\nx,y\nx,z\n", ["column1", "column2"], 3),
+        ("oops,1,x\n" + "2,1,x\n" * 9, ["column1", "column2", "column3"], 10),
+        ("kind,2019,2020\n" + "a,5.5,6\n" * 30, ["kind", "2019", "2020"], 30),
         ("0,1,2\n5.5,6,7\n", ["0", "1", "2"], 1),
         ("2019,2020,total\n5.5,6,7\n1,2,3\n", ["2019", "2020", "total"], 2),
         ('"a","b"\n"1",2,3\n"2",4,5\n', ["column1", "a", "b"], 2),
@@ -196,6 +198,12 @@ def test_what_is_ambiguous_is_asked_not_guessed(clean, tmp_path):
         model.predict(read(tmp_path, doubtful, day_first=True))
     assert model.predict(read(tmp_path, doubtful, decimal=",", day_first=True)) == plain
     assert model.predict(read(tmp_path, doubtful, decimal=".", day_first=True)) != plain
+
+
+def test_a_spreadsheets_day_numbers_are_dates(clean, tmp_path):
+    serial = respelled(Date, lambda day: (day - Date(1899, 12, 30)).days)
+    np.testing.assert_array_equal(clean[0].predict(read(tmp_path, serial)), clean[1])
+    assert "Dates: 'Sale date'." in fitted(read(tmp_path, serial.replace("day", "Sale date"))).describe()
 
 
 def test_another_code_page_is_read_by_name(tmp_path):
