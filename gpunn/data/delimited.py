@@ -21,7 +21,8 @@ from gpunn.data.table import Cells, Column, Table, check_width, column_names
 
 SEPARATORS = ("\t", ";", "|", ",", " ")  # a tie goes to the one less likely to be part of a cell
 BLOCK_CHARACTERS = 1 << 25
-MAX_LINE = 2_000_000
+MAX_LINE = 2_000_000  # DuckDB's own limit
+LONG_LINE = f"it has a row of more than {MAX_LINE:,} characters, or a quote that is not closed"
 HEAD_CHARACTERS = 1 << 20
 HEAD_ROWS = 300
 HEAD_CELLS = 5000  # are looked at for the decimal mark
@@ -81,7 +82,7 @@ def _blocks(text: TextIO) -> Iterator[str]:
         parts, quotes = [block], block.count('"')
         while line := text.readline(MAX_LINE):
             if len(line) == MAX_LINE:
-                raise ValueError(f"it has a line of more than {MAX_LINE:,} characters, so it is not a table")
+                raise ValueError(LONG_LINE)
             parts.append(line)
             quotes += line.count('"')
             if quotes % 2 == 0 or len(parts) > MAX_LINES_IN_CELL:
@@ -188,6 +189,8 @@ def _parse(database: Any, path: Path, block: str, dialect: Dialect, first_row: i
     try:
         fetched = database.execute(_query(path, dialect, parallel='"' not in block)).fetchnumpy()
     except duckdb.InvalidInputException as error:
+        if "Maximum line size" in str(error):
+            raise ValueError(LONG_LINE) from error
         if not (place := re.search(r"CSV Error on Line: (\d+)", str(error))):
             raise
         raise _misshapen(first_row + int(place[1]) - 1, dialect) from error

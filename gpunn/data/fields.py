@@ -66,7 +66,7 @@ class DateField:
         column = table.columns[self.name]
         if not isinstance(column, Cells) and column.dtype.kind == "M":
             return (column - np.datetime64(0, "s")) / np.timedelta64(1, "s")
-        if _are_serial_dates(column):
+        if not isinstance(column, Cells) and _are_serial_dates(column):
             return (column - SERIAL_1970) * 86400.0
         cells, given = Cells.of(column), table.spelling.day_first
         with _in_column(self.name):
@@ -148,9 +148,9 @@ def measured_field(name: str, table: Table) -> NumberField | DateField | None:
     return None
 
 
-def _are_serial_dates(column: Any) -> bool:
+def _are_serial_dates(values: np.ndarray) -> bool:
     """Whether these could be a spreadsheet's day numbers, from 1927 to 2119."""
-    return not isinstance(column, Cells) and not ((column < 10_000) | (column > 80_000)).any()
+    return not ((values < 10_000) | (values > 80_000)).any()
 
 
 def _mostly_read(result: Numbers | Dates, cells: Cells) -> bool:

@@ -21,7 +21,7 @@ from gpunn.data.workbook import sheet_as_csv
 from gpunn.errors import check_choice
 from gpunn.storage import PathLike
 
-UNPACKERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh9": bz2.open, b"\xfd7zXZ": lzma.open}
+UNPACKERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 # Other code pages cannot be told from these with confidence, so they are asked for by name.
 ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]

@@ -37,7 +37,7 @@ def find_layout(rows: Rows, has_header: bool | None) -> Layout:
     shares = {index: _value_share([rows[index][column] for column in typed]) for index in full}
     # A line of export details may look like data, but is not followed by more of it.
     data = [index for index in full if shares[index] > 0.5 and shares.get(index + 1, index == used[-1]) > 0.5]
-    above = [index for index in full if data and index < data[0] and 0 <= shares[index] <= 0.5]
+    above = [index for index in full if data and index < data[0] and 0 <= shares[index] < 0.5]
     header: int | None
     if has_header is not False and above:
         # Next to the names there may be group names or units, which repeat themselves or leave blanks.

@@ -177,11 +177,12 @@ def test_names_and_rows(text, names, rows, tmp_path):
         (with_line(CLEAN, 5, "2023-02-30,5,NA,True,2\n"), "'day' has '2023-02-30' in row 5"),
         (gzip.compress(CLEAN.encode())[:-20], "cannot read '.*table'"),
         ("1," * 40_000, "more than 30,000 columns"),
+        (CLEAN + "x" * 2_100_000 + "\n", "more than 2,000,000 characters"),
         (b"PAR1 and no more", "cannot read '.*table'"),
         (b"PK\x03\x04 and no more", "not a whole workbook"),
         (bytes(range(256)) * 9, "--encoding"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_bad_file_gets_a_message_that_names_the_cause(content, message, tmp_path):
     with pytest.raises(ValueError, match=message):

@@ -153,6 +153,14 @@ def test_every_option_gives_the_references_result_on_every_device(device):
     assert_close(pickle.loads(pickle.dumps(ours)).to("numpy").predict_proba(X), ours.predict_proba(X), 1e-5)
 
 
+def test_gpu_arrays_go_in_and_come_back(cuda):
+    backend, (X, y) = gpunn.get_backend(cuda), blobs(60)
+    ours, reference = (gpunn.Model([5], device=name, epochs=2) for name in (cuda, "numpy"))
+    shares = ours.fit(backend.asarray(X), backend.asarray(y)).predict_proba(backend.asarray(X))
+    assert isinstance(shares, backend.xp.ndarray)
+    assert_close(backend.to_numpy(shares), reference.fit(X, y).predict_proba(X), 1e-4)
+
+
 @pytest.mark.parametrize(
     "change",
     [{"dropout": 0.3}, {"weight_decay": 0}, {"clip_norm": 1e-3}, {"schedule": "linear"}, {"l2": 9},
