@@ -1,6 +1,7 @@
 """Why a network learns slowly: saturated units, dead units and vanishing gradients, layer by layer."""
 
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from gpunn.backends.interface import Engine
 from gpunn.backends.operations import Array, Dataset, Job, make_steps
 from gpunn.backends.plain import Batch, PlainEngine
 from gpunn.formulas.activations import SIGMOID, Activation
+from gpunn.streaming import windows
 
 # A slope under this share of the function's steepest is flat: for the sigmoid, outside about 0.001 to 0.999.
 FLAT_SHARE = 0.005
@@ -52,9 +54,12 @@ def diagnose(source: Engine, data: Dataset) -> Diagnosis:
     flat_below = [FLAT_SHARE * _steepest(activation) for activation in activations]
     flat_rows = [np.zeros(units) for units in architecture.sizes[1:]]
     slope_sums = [0.0] * architecture.depth
-    job = Job(propagation.accumulation(architecture.depth), data, make_steps(0, n, engine.chunk_rows, 1 / n))
+    program = propagation.accumulation(architecture.depth)
+    jobs = (
+        Job(program, part, make_steps(0, len(part), engine.chunk_rows, 1 / n)) for _, part, _ in windows(data)
+    )
     with backend.activate():
-        for batch in engine.batches(job):
+        for batch in chain.from_iterable(map(engine.batches, jobs)):
             for index, slopes in enumerate([*batch.slope.values(), _output_slopes(batch)]):
                 flat_rows[index] += backend.to_numpy((abs(slopes) <= flat_below[index]).sum(axis=0))
                 slope_sums[index] += float(abs(slopes).sum(dtype=np.float64))

@@ -5,28 +5,52 @@ import numpy as np
 from gpunn import propagation
 from gpunn.backends.interface import Engine
 from gpunn.backends.operations import Array, Dataset, Job, make_steps
+from gpunn.streaming import Cursor, Stream, windows
+
+
+def _new_outputs(engine: Engine, rows: int) -> Array:
+    with engine.backend.activate():
+        return engine.backend.xp.empty((rows, engine.architecture.sizes[-1]), engine.architecture.dtype)
+
+
+def streamed_outputs(engine: Engine, stream: Stream) -> Array:
+    """The outputs for a stream whose values are not yet checked."""
+    architecture, out = engine.architecture, _new_outputs(engine, len(stream))
+    dtype = stream.stored if stream.scaling else architecture.dtype
+    for window in windows(stream):
+        engine.backend.refuse_non_finite(window.data.x, dtype, first_row=window.offset)
+        part = engine.forward(propagation.inference(architecture.depth), window.data.x, stream.scaling)
+        with engine.backend.activate():
+            out[window.offset : window.end] = part
+    return out
 
 
 def cost_and_outputs(engine: Engine, data: Dataset, rows: int | None = None) -> tuple[float, Array]:
     """The mean cost, without L2, and the outputs: of every row, or of the first `rows`."""
-    architecture, rows = engine.architecture, rows or len(data)
-    with engine.backend.activate():
-        out = engine.backend.xp.empty((rows, architecture.sizes[-1]), architecture.dtype)
-    steps = make_steps(0, rows, engine.chunk_rows, 1 / rows)
-    return float(engine.run(Job(propagation.evaluation(architecture.depth), data, steps, out=out)).sum()), out
+    program, rows = propagation.evaluation(engine.architecture.depth), rows or len(data)
+    cost, out = 0.0, _new_outputs(engine, rows)
+    for window in windows(data, stop=rows):
+        part = out[window.offset : window.end]
+        steps = make_steps(0, len(part), engine.chunk_rows, 1 / rows)
+        cost += float(engine.run(Job(program, window.data, steps, out=part)).sum())
+    return cost, out
 
 
-def accumulate_gradient(engine: Engine, data: Dataset, step: np.void, order: Array | None = None) -> float:
+def accumulate_gradient(engine: Engine, cursor: Cursor, step: np.void) -> float:
     """Leave the gradient of one step, however many rows it has, in `engine.gradient`; return its loss."""
-    start = int(step["start"])
-    cuts = make_steps(start, start + int(step["rows"]), engine.max_rows)
-    parts = np.full(len(cuts), step)
-    parts["start"], parts["rows"] = cuts["start"], cuts["rows"]
-    parts["l2"][1:] = 0  # the penalty counts once
     with engine.backend.activate():
         engine.gradient.fill(0)
-    program = propagation.accumulation(engine.architecture.depth)
-    return sum(float(engine.run(Job(program, data, parts[i : i + 1], order))[0]) for i in range(len(parts)))
+    program, loss = propagation.accumulation(engine.architecture.depth), 0.0
+    position, stop = int(step["start"]), int(step["start"] + step["rows"])
+    while position < stop:
+        window, part = cursor.at(position), np.full(1, step)
+        rows = min(engine.max_rows, stop - position, window.end - position)
+        part["start"], part["rows"] = position, rows
+        if position > step["start"]:
+            part["l2"] = 0  # the penalty counts once
+        loss += float(engine.run(Job(program, window.data, window.localize(part), window.order))[0])
+        position += rows
+    return loss
 
 
 def cost_and_gradient(engine: Engine, data: Dataset, l2: float) -> tuple[float, np.ndarray]:
@@ -34,7 +58,7 @@ def cost_and_gradient(engine: Engine, data: Dataset, l2: float) -> tuple[float, 
     engine.architecture.require_slopes()
     steps = make_steps(0, len(data), len(data), 1 / len(data))
     steps["l2"] = l2 / len(data)
-    return accumulate_gradient(engine, data, steps[0]), engine.read(engine.gradient)
+    return accumulate_gradient(engine, Cursor(windows(data)), steps[0]), engine.read(engine.gradient)
 
 
 def classes_of(outputs: Array) -> Array:
@@ -44,14 +68,15 @@ def classes_of(outputs: Array) -> Array:
 
 def accuracy(engine: Engine, data: Dataset, outputs: Array) -> float:
     """The share of rows whose class is right. NaN where the targets are not classes."""
+    truth: Array = data.targets if data.labels is None else data.labels
+    if isinstance(data, Stream):
+        truth = engine.backend.asarray(truth if data.rows is None else truth[data.rows])
+    softmax = engine.architecture.head.softmax
     with engine.backend.activate():
         if data.labels is not None:
-            return float((classes_of(outputs) == data.labels).mean())
-        targets: Array = data.targets
-        if not bool(((targets == 0) | (targets == 1)).all()) and not engine.architecture.head.softmax:
+            return float((classes_of(outputs) == truth).mean())
+        if not softmax and not bool(((truth == 0) | (truth == 1)).all()):
             return float("nan")
-        if engine.architecture.head.softmax or bool(
-            (targets.sum(axis=1) == 1).all() and targets.shape[1] > 1
-        ):
-            return float((classes_of(outputs) == classes_of(targets)).mean())
-        return float(((outputs > 0.5) == (targets == 1)).all(axis=1).mean())
+        if softmax or (truth.shape[1] > 1 and bool((truth.sum(axis=1) == 1).all())):
+            return float((classes_of(outputs) == classes_of(truth)).mean())
+        return float(((outputs > 0.5) == (truth == 1)).all(axis=1).mean())

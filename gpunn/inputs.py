@@ -1,14 +1,18 @@
 """Checking a user's arrays against a network, and placing them on its device."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from gpunn import streaming
 from gpunn.architecture import Architecture
+from gpunn.backends import get_backend
 from gpunn.backends.exchange import adopt, on_gpu
 from gpunn.backends.interface import Backend
 from gpunn.backends.operations import STORED_TYPES, Array, Dataset, Scaling
+from gpunn.streaming import Stream, is_large_mapping, is_sparse
 
 MAX_ROWS = 2**31 - 1
 SOFTMAX_SUM_TOLERANCE = 1e-3
@@ -27,22 +31,39 @@ def as_numbers(values: Any, name: str) -> Array:
     return array
 
 
-def as_features(X: Any, backend: Backend, architecture: Architecture) -> Array:
-    """`X` as an (n, n_in) matrix on the device. Its values are not yet checked."""
-    x, width = as_numbers(X, "X"), architecture.sizes[0]
-    if x.shape == (0,):
-        x = x.reshape(0, width)
-    if x.ndim < 2 or math.prod(x.shape[1:]) != width:
-        hint = "; for one sample pass X[None]" if x.shape == (width,) else ""
-        raise ValueError(f"X has shape {x.shape}, but the network takes rows of {width}: (n, {width}){hint}")
-    if len(x) > MAX_ROWS:
-        raise ValueError(f"X has {len(x):,} rows and the limit is {MAX_ROWS:,}; pass it in parts")
-    if x.dtype in STORED_TYPES:
-        stored = x.dtype
-    else:  # the narrowest stored type that loses nothing
-        stored = np.dtype("uint8" if x.dtype.kind == "b" else "float32" if x.itemsize <= 2 else "float64")
-    x = backend.asarray(x, stored)
-    return x if x.ndim == 2 else x.reshape(len(x), width)
+def as_features(
+    X: Any, backend: Backend, architecture: Architecture, scaling: Scaling | None
+) -> Array | Stream:
+    """`X` as an (n, n_in) matrix on the device, or as a stream of one. Its values are not yet checked."""
+    sparse, width = is_sparse(X), architecture.sizes[0]
+    x = X.tocsr() if sparse else as_numbers(X, "X")
+    if x.shape[1:] != (width,):
+        if x.shape != (0,) and (x.ndim < 2 or math.prod(x.shape[1:]) != width):
+            hint = "; for one sample pass X[None]" if x.shape == (width,) else ""
+            raise ValueError(
+                f"X has shape {x.shape}, but the network takes rows of {width}: (n, {width}){hint}"
+            )
+        x = x.reshape(x.shape[0], width)
+    if x.shape[0] > MAX_ROWS:
+        raise ValueError(f"X has {x.shape[0]:,} rows and the limit is {MAX_ROWS:,}; pass it in parts")
+    stored = stored_type(x.dtype)
+    size = x.shape[0] * width * stored.itemsize
+    if (
+        size > streaming.WINDOW_BYTES
+        and not on_gpu(x)
+        and (sparse or is_large_mapping(x) or not backend.has_room_for(size))
+    ):
+        return Stream(x, scaling=scaling, backend=backend, stored=stored)
+    return backend.asarray(x.toarray() if sparse else x, stored)
+
+
+def stored_type(dtype: np.dtype) -> np.dtype:
+    """The narrowest type that gather reads and that loses nothing of `dtype`."""
+    if dtype in STORED_TYPES:
+        return dtype
+    if dtype.kind not in "buif":
+        raise ValueError(f"X holds {dtype} values; encode them as real numbers")
+    return np.dtype("uint8" if dtype.kind == "b" else "float32" if dtype.itemsize <= 2 else "float64")
 
 
 def make_dataset(
@@ -55,20 +76,25 @@ def make_dataset(
 ) -> Dataset:
     """Check everything that a cost or a gradient reads. `scaling` is already on the device."""
     with backend.activate():
-        x = as_features(X, backend, architecture)
+        x = as_features(X, backend, architecture, scaling)
         if len(x) == 0:
             raise ValueError("X has no rows; give at least one")
-        y = one_for_each_row(y, "y", len(x), backend)
+        home = get_backend("numpy") if isinstance(x, Stream) else backend  # where the other arrays go
+        y = one_for_each_row(y, "y", len(x), home)
         labels = targets = weights = None
         if architecture.sizes[-1] > 1 and y.shape[1:] in ((), (1,)):
-            labels = _labels(y.reshape(-1), architecture.sizes[-1], backend)
+            labels = _labels(y.reshape(-1), architecture.sizes[-1], home)
         else:
-            targets = _targets(y.reshape(-1, 1) if y.ndim == 1 else y, architecture, backend)
+            targets = _targets(y.reshape(-1, 1) if y.ndim == 1 else y, architecture, home)
         if sample_weight is not None:
-            weights = relative_weights(one_for_each_row(sample_weight, "sample_weight", len(x), backend))
-            weights = backend.asarray(weights, architecture.dtype)
-        backend.refuse_non_finite(x, x.dtype if scaling else architecture.dtype)
-    return Dataset(x, labels, targets, weights, scaling)
+            weights = relative_weights(one_for_each_row(sample_weight, "sample_weight", len(x), home))
+            weights = home.asarray(weights, architecture.dtype)
+        data = x if isinstance(x, Stream) else Dataset(x, scaling=scaling)
+        for offset, part, _ in streaming.windows(data):
+            backend.refuse_non_finite(
+                part.x, part.x.dtype if scaling else architecture.dtype, first_row=offset
+            )
+    return replace(data, labels=labels, targets=targets, weights=weights)
 
 
 def one_for_each_row(values: Any, name: str, rows: int, backend: Backend) -> Array:

@@ -16,6 +16,7 @@ from gpunn.backends.exchange import like
 from gpunn.backends.interface import Backend, Engine
 from gpunn.backends.operations import Array, Dataset, Scaling
 from gpunn.diagnostics import Diagnosis, diagnose
+from gpunn.distributed import failing_together, join
 from gpunn.errors import BackendUnavailableError, check_choice, check_integer, check_number
 from gpunn.formulas.activations import Activation
 from gpunn.formulas.updates import RULES
@@ -24,6 +25,7 @@ from gpunn.inputs import as_features, make_dataset
 from gpunn.optimizers import Adam, Curve, Optimizer, Schedule
 from gpunn.parameters import Parameters
 from gpunn.storage import Contents, PathLike
+from gpunn.streaming import Stream
 from gpunn.training import Progress, Settings, Trainer
 
 
@@ -164,7 +166,9 @@ class Network:
     def outputs(self, X: Any, scaling: Scaling | None = None) -> Array:
         """As `forward`, but the result stays on the device."""
         engine = self.engine
-        x = as_features(X, engine.backend, engine.architecture)
+        x = as_features(X, engine.backend, engine.architecture, scaling)
+        if isinstance(x, Stream):
+            return evaluation.streamed_outputs(engine, x)
         return engine.forward(propagation.inference(engine.architecture.depth), x, scaling)
 
     def dataset(self, X: Any, y: Any, sample_weight: Any = None, scaling: Scaling | None = None) -> Dataset:
@@ -204,6 +208,7 @@ class Network:
         clip_norm: float | None = None,
         schedule: str | Curve = "constant",
         callback: Callable[[History], bool | None] | None = None,
+        distributed: bool = False,
     ) -> History:
         """Train, going on from wherever the last call stopped.
 
@@ -232,6 +237,8 @@ class Network:
             Maps an array of shares of this call's steps, from 0 to 1, to factors on the learning rate.
         callback : callable, optional
             Given the history after each epoch. Training stops if it returns True.
+        distributed : bool
+            Share each batch among the ranks that `mpiexec` started. All make this call with the same data.
 
         Raises
         ------
@@ -240,13 +247,19 @@ class Network:
         """
         plan = Schedule(schedule, self.progress.epoch, check_integer("epochs", epochs, least=0))
         optimizer = Adam() if optimizer is None else optimizer
-        settings = Settings(batch_size, optimizer, l2, shuffle, dropout, clip_norm, plan)
-        data, held_out = self.dataset(X, y, sample_weight), self.validation_set(validation)
-        trainer, history = self.trainer(data, settings), History()
-        for _ in range(epochs):
-            history.add_epoch(trainer.run_epoch(), self.engine, held_out)
-            if callback and callback(history):
-                break
+        settings = Settings(
+            batch_size, optimizer, l2, shuffle, dropout, clip_norm, plan, distributed=distributed
+        )
+        ranks = join() if distributed else None
+        with failing_together(ranks):
+            if ranks and (device := ranks.own_device(self.backend)) != self.device:
+                self.to(device)
+            data, held_out = self.dataset(X, y, sample_weight), self.validation_set(validation)
+            trainer, history = self.trainer(data, settings), History()
+            for _ in range(epochs):
+                history.add_epoch(trainer.run_epoch(), self.engine, held_out)
+                if trainer.agree(bool(callback and callback(history))):
+                    break
         return history
 
     def trainer(self, data: Dataset, settings: Settings) -> Trainer:

@@ -2,16 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from gpunn import propagation
+from gpunn.backends import get_backend
 from gpunn.backends.interface import Engine
 from gpunn.backends.operations import Array, Dataset, Job, make_steps
+from gpunn.distributed import join
 from gpunn.errors import DivergenceError, check_integer, check_number
 from gpunn.evaluation import accumulate_gradient, cost_and_outputs
 from gpunn.interrupts import uninterrupted
 from gpunn.optimizers import SGD, Adam, Optimizer, Schedule
+from gpunn.streaming import Cursor, Stream, shuffled_windows, windows
 
 SLICE_SECONDS = 0.1
 MAX_SLICE_STEPS = 1 << 16
@@ -32,6 +36,7 @@ class Settings:
     dropout: float = 0.0
     clip_norm: float | None = None
     schedule: Schedule = field(default_factory=Schedule)
+    distributed: bool = False
 
     def __post_init__(self) -> None:
         if self.batch_size is not None:
@@ -86,11 +91,20 @@ class Trainer:
         self._state = (engine.parameters, *engine.moments)
         self._saved_state = [engine.new_vector() for _ in self._state]
         self._saved_progress = progress
-        target_size = 1.0 if data.targets is None else engine.backend.largest_magnitude(data.targets)
+        self._first_rows = next(windows(data, stop=min(PROBE_ROWS, len(data)))).data
+        home = get_backend("numpy") if isinstance(data, Stream) else engine.backend
+        target_size = 1.0 if data.targets is None else home.largest_magnitude(data.targets)
         natural_size = max(1.0, target_size * target_size, self._probe())
         self._loss_limit = min(DIVERGENCE_FACTOR * natural_size, DIVERGENCE_CEILING)
-        self._order: Array | None = None
-        self._key = 0
+        self._cursor, self._key = Cursor(iter(())), 0
+        self.ranks = join() if settings.distributed else None
+        if self.ranks:
+            self.ranks.require_same(
+                number_of_rows=len(data),
+                first_rows=engine.backend.to_numpy(self._first_rows.x[:PROBE_ROWS]),
+                options=(replace(settings, schedule=Schedule()), progress),
+                weights_or_their_layout=engine.backend.to_numpy(engine.parameters),
+            )
 
     def run_epoch(self, on_progress: Callable[[float], None] | None = None) -> float:
         """Finish the current epoch and return its mean loss. `on_progress` hears the share that is done."""
@@ -100,41 +114,46 @@ class Trainer:
     def run_steps(self, on_progress: Callable[[float], None] | None = None) -> None:
         """All of `run_epoch` but `end_epoch`, for callers whose own records must change together with it."""
         self.begin_epoch()
-        while (job := self.next_job()) is not None:
-            if self.batch_size > self.engine.max_rows:
-                self._run_in_parts(job)
-            else:
+        while self.progress.position < len(self.data):
+            if job := self.next_job():
                 with uninterrupted():
                     self.record(job, self.engine.run(job))
+            else:
+                self._run_step_in_parts()
             if on_progress:
                 on_progress(self.progress.position / len(self.data))
 
     def begin_epoch(self) -> None:
-        random = np.random.default_rng([self.progress.seed, 1, self.progress.epoch])
+        progress = self.progress
+        random = np.random.default_rng([progress.seed, 1, progress.epoch])
         self._key = int(random.integers(1 << 32))
         if self.settings.shuffle and self.batch_size < len(self.data):
-            self._order = self.engine.backend.asarray(random.permutation(len(self.data)), np.int32)
-        self._saved_progress = replace(self.progress)
+            self._cursor = Cursor(shuffled_windows(self.engine.backend, self.data, random, progress.position))
+        else:
+            self._cursor = Cursor(windows(self.data, progress.position))
+        self._saved_progress = replace(progress)
         self._copy(self._state, self._saved_state)
 
     def next_job(self) -> Job | None:
-        """The next slice of the epoch, or None at its end. Slicing never changes the result."""
-        settings, progress, n = self.settings, self.progress, len(self.data)
-        if progress.position == n:
+        """The next slice of the epoch. Slicing never changes the result.
+
+        None if the next batch must run in parts: it is too large, shared among ranks, or in two windows.
+        """
+        if self.ranks or self.batch_size > self.engine.max_rows:
             return None
-        stop = min(n, progress.position + self.slice_steps * self.batch_size)
-        steps = make_steps(progress.position, stop, self.batch_size)
-        steps["scale"] = 1 / steps["rows"]
-        steps["l2"] = settings.l2 / n
-        steps["clip"] = settings.clip_norm or 0
-        if settings.dropout:
-            steps["key"] = self._key
-            steps["drop_below"] = int(settings.dropout * (1 << 32))
-            steps["keep_scale"] = 1 / (1 - settings.dropout)
-        rates = settings.optimizer.lr * settings.schedule.factors(progress.epoch, steps["start"] / n)
-        steps["decay"] = rates * settings.optimizer.weight_decay
-        settings.optimizer.fill(steps, rates, progress.updates)
-        return Job(self.program, self.data, steps, self._order, batch_size=self.batch_size)
+        start, n = self.progress.position, len(self.data)
+        window = self._cursor.at(start)
+        stop = min(window.end, start + self.slice_steps * self.batch_size)
+        if stop < n:
+            stop -= (stop - start) % self.batch_size
+        if stop == start:
+            return None
+        steps = window.localize(self._steps(start, stop))
+        return Job(self.program, window.data, steps, window.order, batch_size=self.batch_size)
+
+    def agree(self, value: Any) -> Any:
+        """`value`, or among several ranks the first one's, so that all decide alike."""
+        return self.ranks.agree(value) if self.ranks else value
 
     def record(self, job: Job, losses: np.ndarray) -> None:
         """Take note that `job` has run."""
@@ -156,17 +175,35 @@ class Trainer:
             progress.epoch, progress.position, progress.loss_sum = progress.epoch + 1, 0, 0.0
         return loss
 
-    def _run_in_parts(self, job: Job) -> None:
-        descent = propagation.descent(self.engine.architecture.depth, self.settings.clip_norm is not None)
-        for index, step in enumerate(job.steps):
-            loss = accumulate_gradient(self.engine, self.data, step, job.order)
-            update = Job(descent, self.data, job.steps[index : index + 1])
-            with uninterrupted():
-                self.engine.run(update)
-                self.record(update, np.array([loss]))
+    def _steps(self, start: int, stop: int) -> np.ndarray:
+        settings, progress, n = self.settings, self.progress, len(self.data)
+        steps = make_steps(start, stop, self.batch_size)
+        steps["scale"] = 1 / steps["rows"]
+        steps["l2"] = settings.l2 / n
+        steps["clip"] = settings.clip_norm or 0
+        if settings.dropout:
+            steps["key"] = self._key
+            steps["drop_below"] = int(settings.dropout * (1 << 32))
+            steps["keep_scale"] = 1 / (1 - settings.dropout)
+        rates = settings.optimizer.lr * settings.schedule.factors(progress.epoch, steps["start"] / n)
+        steps["decay"] = rates * settings.optimizer.weight_decay
+        settings.optimizer.fill(steps, rates, progress.updates)
+        return steps
+
+    def _run_step_in_parts(self) -> None:
+        engine, ranks, start = self.engine, self.ranks, self.progress.position
+        steps = self._steps(start, min(start + self.batch_size, len(self.data)))
+        loss = accumulate_gradient(engine, self._cursor, ranks.share(steps[0]) if ranks else steps[0])
+        if ranks:
+            loss = ranks.add_up(engine.backend, engine.gradient, loss)
+        descent = propagation.descent(engine.architecture.depth, self.settings.clip_norm is not None)
+        update = Job(descent, self._first_rows, steps)
+        with uninterrupted():
+            engine.run(update)
+            self.record(update, np.array([loss]))
 
     def _probe(self) -> float:
-        return cost_and_outputs(self.engine, self.data, min(PROBE_ROWS, len(self.data)))[0]
+        return cost_and_outputs(self.engine, self._first_rows, min(PROBE_ROWS, len(self._first_rows)))[0]
 
     def _check(self, loss: float) -> None:
         if loss <= self._loss_limit:

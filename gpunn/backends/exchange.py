@@ -26,7 +26,7 @@ def adopt(x: Any) -> Array:
     if isinstance(x, np.ma.MaskedArray) and np.ma.is_masked(x):
         raise ValueError("the array has masked values; fill them first, as in x.filled(0)")
     if hasattr(x, "toarray"):
-        raise ValueError("a sparse matrix cannot be used here; pass x.toarray()")
+        raise ValueError("only X may be a sparse matrix; pass x.toarray()")
     if not _is_foreign(x):
         return np.asarray(x)
     if getattr(x, "requires_grad", False):

@@ -25,6 +25,7 @@ class Backend(ABC):
     name: str
     description: str
     xp: Any = np
+    device_count = 1  # of this kind, in this machine
 
     def __repr__(self) -> str:
         return f"<gpunn backend {self.name!r}: {self.description}>"
@@ -40,6 +41,18 @@ class Backend(ABC):
 
     def to_numpy(self, x: Any) -> np.ndarray:
         return to_host(adopt(x))
+
+    def has_room_for(self, size: int) -> bool:
+        """Whether host data of this many bytes should go to the device whole, and not be streamed."""
+        return True
+
+    def pinned_empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        """Host memory that the device copies to and from at full speed."""
+        return np.empty(shape, dtype)
+
+    def upload(self, x: np.ndarray) -> Array:
+        """As `asarray`, for a background thread: it does not wait for, or hold up, the device's work."""
+        return self.asarray(x)
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait until the device has finished its work."""
@@ -57,7 +70,7 @@ class Backend(ABC):
         with self.activate():
             return float(self.xp.maximum(x.max(), -x.min()))
 
-    def refuse_non_finite(self, x: Array, dtype: np.dtype, name: str = "X") -> None:
+    def refuse_non_finite(self, x: Array, dtype: np.dtype, name: str = "X", first_row: int = 0) -> None:
         """Raise, naming the place, if the matrix `x` holds a value that is not finite in `dtype`."""
         limit = min(float(np.finfo(dtype).max), float(np.finfo(x.dtype).max)) if x.dtype.kind == "f" else None
         if limit is None or x.size == 0 or self.largest_magnitude(x) <= limit:
@@ -72,7 +85,9 @@ class Backend(ABC):
                 cause = (
                     f", too large for {dtype.name}; rescale it" if np.isfinite(value) else "; fill or drop it"
                 )
-                raise ValueError(f"{name} has {value} in row {start + row}, column {column}{cause}")
+                raise ValueError(
+                    f"{name} has {value} in row {first_row + start + row}, column {column}{cause}"
+                )
 
     @abstractmethod
     def engine(self, architecture: Architecture) -> Engine:

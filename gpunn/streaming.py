@@ -1,0 +1,211 @@
+"""Rows that are not on the device all at once: sparse, memory-mapped, or too large for the GPU.
+
+Every pass over data goes through windows. A dataset that is on the device is its own single window.
+"""
+
+import mmap
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpunn.backends.cache import cache_folder
+from gpunn.backends.interface import Backend
+from gpunn.backends.operations import Array, Dataset
+
+WINDOW_BYTES = 64 << 20
+# A memory-mapped file above this size is not read in random order. It is a fixed size, and not a share of
+# the machine's memory, so that a seed gives the same batches on every machine.
+MAPPED_BYTES = 512 << 20
+
+
+class Window(NamedTuple):
+    """A pass's positions from `offset` on are the rows `order` of `data`; with no order, its rows in turn."""
+
+    offset: int
+    data: Dataset
+    order: Array | None = None
+
+    @property
+    def end(self) -> int:
+        return self.offset + len(self.data)
+
+    def localize(self, steps: np.ndarray) -> np.ndarray:
+        """Change `steps` to count positions from this window's start. Each window has its own dropout key."""
+        if self.offset:
+            steps["start"] -= self.offset
+            steps["key"] = (steps["key"] + self.offset * 0x2545F491) & 0xFFFFFFFF
+        return steps
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Stream(Dataset):
+    """A dataset whose arrays stay on the host, `x` in any type or layout or as a CSR matrix."""
+
+    backend: Backend
+    stored: np.dtype  # the type in which `x` goes to the device
+    rows: np.ndarray | None = None  # the rows of the arrays that belong to it, if not all
+
+    def __len__(self) -> int:
+        return self.x.shape[0] if self.rows is None else len(self.rows)
+
+    @cached_property
+    def window_rows(self) -> int:
+        return max(1, WINDOW_BYTES // (self.x.shape[1] * self.stored.itemsize))
+
+    def read(self, rows: slice | np.ndarray) -> list[Any]:
+        """x, labels, targets and weights of these rows, dense and on the host."""
+        rows = rows if self.rows is None else self.rows[rows]
+        x = self.x[rows]
+        x = np.ascontiguousarray(x.toarray() if is_sparse(x) else x, self.stored)
+        return [x, *(None if a is None else a[rows] for a in (self.labels, self.targets, self.weights))]
+
+    def place(self, arrays: Sequence[Any]) -> Dataset:
+        x, labels, targets, weights = (None if a is None else self.backend.upload(a) for a in arrays)
+        return Dataset(x, labels, targets, weights, self.scaling)
+
+    @cached_property
+    def buckets(self) -> "Buckets":
+        return Buckets(self)
+
+
+class Buckets:
+    """A stream's rows dealt at random into the parts of a temporary file, each the size of a window.
+
+    Every bucket is a fair sample of the whole, so shuffling within buckets trains as well as shuffling
+    everything. Merely shuffling the order of a file's own parts would not, if the file is sorted.
+    """
+
+    def __init__(self, stream: Stream) -> None:
+        n, size = len(stream), stream.window_rows
+        count = -(-n // size)
+        self.sizes = [len(range(bucket, n, count)) for bucket in range(count)]
+        self._first_rows = [0, *accumulate(self.sizes)]
+        self._examples = stream.read(slice(0, 1))
+        self._starts = [
+            0,
+            *accumulate(0 if a is None else _whole_pages(n * a.nbytes) for a in self._examples),
+        ]
+        folder = cache_folder("buckets")  # the system's temporary folder is often in memory
+        try:
+            with tempfile.TemporaryFile(dir=folder) as file:
+                self._deal(stream, file)
+                file.flush()
+                self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        except OSError as error:
+            need = f"shuffling needs {self._starts[-1] / 1e9:.1f} GB in {folder}"
+            advice = "set GPUNN_CACHE_DIR to a disk with room"
+            raise OSError(error.errno, f"{error.strerror}: {need}; {advice}") from error
+
+    def _deal(self, stream: Stream, file: Any) -> None:
+        random, count, filled = np.random.default_rng(0), len(self.sizes), self._first_rows[:-1]
+        for start in range(0, len(stream), stream.window_rows):
+            arrays = stream.read(slice(start, start + stream.window_rows))
+            order = random.permutation(len(arrays[0]))
+            for bucket in range(count):
+                hand = np.sort(order[(bucket - start) % count :: count])
+                for array, example, base in zip(arrays, self._examples, self._starts, strict=False):
+                    if array is not None:
+                        file.seek(base + filled[bucket] * example.nbytes)
+                        file.write(array[hand])
+                filled[bucket] += len(hand)
+
+    def read(self, bucket: int) -> list[Any]:
+        """As `Stream.read`, with the pages already in memory."""
+        arrays: list[Any] = []
+        rows = self.sizes[bucket]
+        for example, base in zip(self._examples, self._starts, strict=False):
+            if example is None:
+                arrays.append(None)
+                continue
+            offset = base + self._first_rows[bucket] * example.nbytes
+            raw = np.frombuffer(self._map, np.uint8, rows * example.nbytes, offset)
+            raw[:: mmap.PAGESIZE].max()  # read in order now, and not at random during training
+            arrays.append(raw.view(example.dtype).reshape(rows, *example.shape[1:]))
+        return arrays
+
+
+def is_sparse(x: Any) -> bool:
+    return hasattr(x, "tocsr")
+
+
+def is_large_mapping(x: Any) -> bool:
+    owner = x
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    return isinstance(owner, mmap.mmap) and x.nbytes > MAPPED_BYTES
+
+
+def windows(data: Dataset, start: int = 0, stop: int | None = None) -> Iterator[Window]:
+    """The rows in turn. The windows cover `start` to `stop` at least."""
+    if not isinstance(data, Stream):
+        return iter([Window(0, data)])
+    return _gathered(data, None, start, len(data) if stop is None else stop)
+
+
+def shuffled_windows(
+    backend: Backend, data: Dataset, random: np.random.Generator, start: int
+) -> Iterator[Window]:
+    """An epoch in random order, from position `start`. Where it starts changes no later window."""
+    if not isinstance(data, Stream):
+        return iter([Window(0, data, backend.asarray(random.permutation(len(data)), np.int32))])
+    if not is_large_mapping(data.x):
+        return _gathered(data, random.permutation(len(data)), start, len(data))
+    buckets = data.buckets
+
+    def load(offset: int, bucket: int, seed: int) -> Window:
+        order = np.random.default_rng(seed).permutation(buckets.sizes[bucket]).astype(np.int32)
+        return Window(offset, data.place(buckets.read(bucket)), backend.upload(order))
+
+    loads, offset = [], 0
+    for bucket in random.permutation(len(buckets.sizes)):
+        seed, end = int(random.integers(1 << 63)), offset + buckets.sizes[bucket]
+        if end > start:
+            loads.append(partial(load, offset, bucket, seed))
+        offset = end
+    return _read_ahead(loads)
+
+
+class Cursor:
+    """Finds the window of each position in a pass. Positions never go back."""
+
+    def __init__(self, windows: Iterator[Window]) -> None:
+        self._windows = windows
+        self._current: Window | None = None
+
+    def at(self, position: int) -> Window:
+        while self._current is None or self._current.end <= position:
+            self._current = None  # free it before another is loaded
+            self._current = next(self._windows)
+        return self._current
+
+
+def _gathered(stream: Stream, order: np.ndarray | None, start: int, stop: int) -> Iterator[Window]:
+    def load(offset: int) -> Window:
+        rows = slice(offset, min(offset + stream.window_rows, stop))
+        return Window(offset, stream.place(stream.read(rows if order is None else order[rows])))
+
+    offsets = range(start - start % stream.window_rows, stop, stream.window_rows)
+    return _read_ahead([partial(load, offset) for offset in offsets])
+
+
+def _read_ahead(loads: Sequence[Callable[[], Window]]) -> Iterator[Window]:
+    """Load each window in the background while the caller works on the one before."""
+    if len(loads) < 2:
+        yield from (load() for load in loads)
+        return
+    with ThreadPoolExecutor(1, "gpunn-reader") as reader:
+        coming = reader.submit(loads[0])
+        for load in loads[1:]:
+            window, coming = coming.result(), reader.submit(load)
+            yield window
+        yield coming.result()
+
+
+def _whole_pages(size: int) -> int:
+    return -(-size // mmap.PAGESIZE) * mmap.PAGESIZE

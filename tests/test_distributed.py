@@ -1,0 +1,73 @@
+"""Real MPI ranks, as processes on this machine."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import gpunn
+from tests.helpers import assert_close, flat, problem
+
+MPIEXEC = shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or shutil.which("mpiexec")
+pytestmark = pytest.mark.skipif(MPIEXEC is None, reason="mpiexec is not installed")
+SIZES = [5, 70, 3]
+
+
+def mpiexec(ranks, *arguments):
+    return subprocess.run(
+        [MPIEXEC, "-n", str(ranks), sys.executable, *arguments],
+        cwd=Path(__file__).parents[1],
+        env=os.environ | {"GPUNN_DEVICE": "cpu"},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=120,
+        check=False,
+    )
+
+
+def run(ranks, code):
+    start = "from tests.test_distributed import *\nrank = gpunn.distributed.join().rank\n"
+    return mpiexec(ranks, "-c", start + textwrap.dedent(code))
+
+
+def train(distributed, seed=0, **options):
+    # 41 rows in batches of 10: no batch divides by three, and the last is too small to give each rank a row.
+    net = gpunn.Network(SIZES, "tanh", "softmax", device="cpu", dtype="float64", seed=seed)
+    options = {"l2": 0.5, "dropout": 0.2, "clip_norm": 1.0, "sample_weight": np.arange(41) % 4, **options}
+    history = net.fit(*problem(SIZES, 41), 3, 10, distributed=distributed, **options)
+    return np.concatenate([flat(net), history.loss])
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_every_rank_ends_with_the_weights_of_one_process(ranks, tmp_path):
+    result = run(ranks, f"np.save({str(tmp_path / 'rank')!r} + str(rank), train(True))")
+    assert result.returncode == 0, result.stderr
+    for rank in range(ranks):
+        assert_close(np.load(tmp_path / f"rank{rank}.npy"), train(False), 1e-10)
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ("train(True, callback=lambda history: 1 / (rank - 1) > 9)", "rank 1 failed: ZeroDivisionError"),
+        ("train(True, seed=0 if rank == 0 else int('x'))", "rank 1 failed: ValueError"),
+        ("train(True, seed=rank)", "ranks 0 and 1 differ in their options"),
+    ],
+    ids=["during fit", "before fit", "unlike ranks"],
+)
+def test_a_failing_rank_ends_the_job_with_its_message(code, message):
+    result = run(2, code)
+    assert result.returncode != 0
+    assert message in result.stderr
+
+
+def test_the_first_ranks_callback_stops_them_all():
+    result = run(2, "assert len(train(True, callback=lambda history: rank == 0)) == len(train(False)) - 2")
+    assert result.returncode == 0, result.stderr
