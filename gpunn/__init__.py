@@ -12,6 +12,7 @@ from gpunn.gradient_check import check_gradients
 from gpunn.loading import load
 from gpunn.network import History, Network
 from gpunn.optimizers import SGD, Adam
+from gpunn.tuning.sweep import sweep
 from gpunn.version import __version__
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ __all__ = [
     "read_table",
     "sigmoid",
     "sigmoid_prime",
+    "sweep",
 ]
 
 

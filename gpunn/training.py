@@ -106,6 +106,11 @@ class Trainer:
                 weights_or_their_layout=engine.backend.to_numpy(engine.parameters),
             )
 
+    @property
+    def runs_in_parts(self) -> bool:
+        """Whether every batch is accumulated: it is shared among ranks, or too large for one step."""
+        return self.ranks is not None or self.batch_size > self.engine.max_rows
+
     def run_epoch(self, on_progress: Callable[[float], None] | None = None) -> float:
         """Finish the current epoch and return its mean loss. `on_progress` hears the share that is done."""
         self.run_steps(on_progress)
@@ -137,11 +142,11 @@ class Trainer:
     def next_job(self) -> Job | None:
         """The next slice of the epoch. Slicing never changes the result.
 
-        None if the next batch must run in parts: it is too large, shared among ranks, or in two windows.
+        None at its end, or if the next batch must run in parts, as one that lies in two windows must.
         """
-        if self.ranks or self.batch_size > self.engine.max_rows:
-            return None
         start, n = self.progress.position, len(self.data)
+        if start == n or self.runs_in_parts:
+            return None
         window = self._cursor.at(start)
         stop = min(window.end, start + self.slice_steps * self.batch_size)
         if stop < n:

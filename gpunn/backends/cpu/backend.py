@@ -9,7 +9,7 @@ from gpunn.architecture import Architecture
 from gpunn.backends.cpu import array_kernels
 from gpunn.backends.cpu.engine import CpuEngine
 from gpunn.backends.cpu.machine import INSTRUCTIONS, PROCESSOR
-from gpunn.backends.cpu.team import core_count, thread_limit
+from gpunn.backends.cpu.team import TEAM, core_count, thread_limit
 from gpunn.backends.interface import Backend, Engine
 from gpunn.backends.operations import Job
 
@@ -28,5 +28,8 @@ class CpuBackend(Backend):
         return CpuEngine(self, architecture)
 
     def run_many(self, work: Sequence[tuple[Engine, Job]]) -> list[np.ndarray]:
-        with ThreadPoolExecutor(thread_limit()) as pool:
+        if len(work) == 1:
+            return super().run_many(work)
+        # A thread each is quicker than sharing each step, so the team stays out of it.
+        with TEAM.reserved, ThreadPoolExecutor(thread_limit()) as pool:
             return list(pool.map(lambda pair: pair[0].run(pair[1]), work))

@@ -185,7 +185,7 @@ class Team:
             os.register_at_fork(after_in_child=self._start_afresh)
 
     def _start_afresh(self) -> None:
-        self._taken = threading.Lock()
+        self.reserved = threading.Lock()
         self._workers: list[tuple[threading.Thread, threading.Lock]] = []
         self._words = aligned_zeros(FIRST_RANGE + MAX_THREADS * SPACING, np.dtype("i8"))
         self._results = np.zeros(MAX_TASKS)
@@ -195,9 +195,9 @@ class Team:
 
     def run(self, threads: int, entry: Any, *arguments: int) -> float:
         """Call `entry(team, share, *arguments)` with up to `threads` threads at its service."""
-        if threads < 2 or (threads := min(threads, thread_limit())) < 2 or self._taken.locked():
+        if threads < 2 or (threads := min(threads, thread_limit())) < 2 or self.reserved.locked():
             return entry(0, 0, *arguments)
-        with self._taken:
+        with self.reserved:
             try:
                 self._threads[0], self._words[STATE] = threads, BUSY
                 while len(self._workers) < threads - 1:
@@ -222,7 +222,7 @@ class Team:
 
     def _close(self) -> None:
         """Workers must have left compiled code before the interpreter frees what they read."""
-        self._taken.acquire(timeout=1)  # for good: later calls work alone
+        self.reserved.acquire(timeout=1)  # for good: later calls work alone
         self._words[STATE] = CLOSING
         for thread, alarm in self._workers:
             if alarm.locked():

@@ -1,0 +1,1 @@
+"""Choosing settings: sweeps over many networks, and the study of batch sizes."""
