@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -53,6 +53,21 @@ class Backend(ABC):
     def upload(self, x: np.ndarray) -> Array:
         """As `asarray`, for a background thread: it does not wait for, or hold up, the device's work."""
         return self.asarray(x)
+
+    def peak_bytes(self, action: Callable[[], None]) -> int:
+        """The most memory on this device that `action` holds at once, beyond what was held before."""
+        import tracemalloc
+
+        was_tracing = tracemalloc.is_tracing()
+        tracemalloc.start()
+        try:
+            tracemalloc.reset_peak()
+            before = tracemalloc.get_traced_memory()[0]
+            action()
+            return tracemalloc.get_traced_memory()[1] - before
+        finally:
+            if not was_tracing:
+                tracemalloc.stop()
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait until the device has finished its work."""

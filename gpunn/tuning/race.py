@@ -1,0 +1,161 @@
+"""Training the runs that the search asks for, until it is content or the budget is spent."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from time import perf_counter
+
+from gpunn import evaluation
+from gpunn.model import defaults
+from gpunn.model.options import Options
+from gpunn.model.problem import Problem
+from gpunn.tuning.clock import Clock
+from gpunn.tuning.results import Result, Study
+from gpunn.tuning.search import Candidate, Trial, ladder, next_trials
+from gpunn.tuning.sweep import Group, Member
+
+REFERENCE_SHARE = 0.15  # of the budget, at most
+TARGET_SLACK = 0.05  # the default target allows this much more error than the best score has
+
+
+class Race:
+    """Fills in a timed study with each batch size's way to the target.
+
+    A seed gives the same batches on every device, so each batch size is trained only where it is fastest.
+    """
+
+    def __init__(
+        self, problems: Sequence[Problem], options: Options, study: Study, clock: Clock, target: float | None
+    ) -> None:
+        self.options, self.study, self.clock, self.asked_target = options, study, clock, target
+        self.problems = {problem.backend.name: problem for problem in problems}
+        self.validation_seconds = {
+            name: _validation_seconds(problem) for name, problem in self.problems.items()
+        }
+        self.judged_rows = len(problems[0].validation or problems[0].train)
+        self.usual = problems[0].plan.settings
+        self.homes: dict[Candidate, Problem] = {}
+        timed = [result for result in study.results if result.samples_per_second]
+        for batch_size in sorted({result.batch_size for result in timed}):
+            fastest = min((r for r in timed if r.batch_size == batch_size), key=self._epoch_seconds)
+            self.homes[self._candidate(fastest)] = self.problems[fastest.device]
+        study.metric = "r2" if problems[0].preprocessing.targets.task == "regression" else "accuracy"
+
+    def _epoch_seconds(self, result: Result) -> float:
+        return self.study.rows / (result.samples_per_second or 0) + self.validation_seconds[result.device]
+
+    def _candidate(self, result: Result) -> Candidate:
+        plan = defaults.plan(
+            replace(self.options, batch_size=result.batch_size), self.study.rows, self.study.sizes[0]
+        )
+        tune = self.options.lr is None and isinstance(self.options.optimizer, str)
+        # The square-root rule is only where the search starts.
+        factor = math.sqrt(result.batch_size / (self.usual.batch_size or self.study.rows)) if tune else 1
+        rate = self.usual.optimizer.lr * min(factor, 2)
+        return Candidate(result.batch_size, rate, plan.epochs, self._epoch_seconds(result), tune)
+
+    def run(self) -> None:
+        candidates = list(self.homes)
+        if candidates and self.asked_target is None:
+            self._run_reference(candidates)
+        while candidates and (choice := self._affordable(next_trials(candidates, *self._target()))):
+            self._try(*choice)
+        self._fill_in()
+
+    def _run_reference(self, candidates: list[Candidate]) -> None:
+        """A long run at the usual batch size comes first, so that the target does not keep moving."""
+        usual = min(
+            candidates, key=lambda c: abs(math.log(c.batch_size / (self.usual.batch_size or self.study.rows)))
+        )
+        affordable = min(REFERENCE_SHARE * self.clock.budget, self.clock.left) / usual.epoch_seconds
+        if rungs := [epochs for epochs in ladder(usual.most_epochs) if epochs <= affordable]:
+            self._try(usual, [Trial(rungs[-1], 0, 0)])
+
+    def _target(self) -> tuple[float, float]:
+        """The target, and the sampling error of a score near it."""
+        best = max((candidate.best_score for candidate in self.homes), default=-math.inf)
+        if self.asked_target is None and best == -math.inf:
+            return math.inf, 0.0
+        error = 1 - (best if self.asked_target is None else self.asked_target)
+        if self.study.metric == "accuracy":
+            noise = math.sqrt(max(error * (1 - error), 1 / self.judged_rows) / self.judged_rows)
+        else:
+            noise = error * math.sqrt(2 / self.judged_rows)
+        if self.asked_target is not None:
+            return self.asked_target, noise / 2
+        return math.floor(1e4 * (best - max(TARGET_SLACK * error, noise))) / 1e4, noise / 2
+
+    def _affordable(
+        self, choices: list[tuple[Candidate, list[Trial]]]
+    ) -> tuple[Candidate, list[Trial]] | None:
+        left = self.clock.left
+        return next(((c, ts) for c, ts in choices if len(ts) * ts[0].epochs * c.epoch_seconds < left), None)
+
+    def _try(self, candidate: Candidate, trials: list[Trial]) -> None:
+        problem, epochs = self.homes[candidate], trials[0].epochs
+        settings = replace(
+            self.usual, batch_size=candidate.batch_size, schedule=replace(self.usual.schedule, epochs=epochs)
+        )
+        try:
+            members = [
+                Member(
+                    problem.new_network(seed=self.options.seed + trial.seed),
+                    replace(
+                        settings, optimizer=replace(settings.optimizer, lr=candidate.rate(trial.rate_step))
+                    ),
+                )
+                for trial in trials
+            ]
+            group = Group(members, problem.train)
+            for _ in range(epochs):
+                self.clock.report(f"batch size {candidate.batch_size}, {epochs} epochs")
+                if self.clock.left <= 0:
+                    return
+                group.run_epoch()
+            scores = [-math.inf if m.error else problem.judge(m.network).score for m in members]
+        except MemoryError:
+            scores = [-math.inf] * len(trials)
+            for result in self.study.results:
+                if result.batch_size == candidate.batch_size:
+                    result.note = "out of memory"
+        for trial, score in zip(trials, scores, strict=True):
+            candidate.record(trial, -math.inf if math.isnan(score) else score)
+
+    def _fill_in(self) -> None:
+        study, (target, _) = self.study, self._target()
+        study.target = target if target < math.inf else None
+        candidates = {candidate.batch_size: candidate for candidate in self.homes}
+        for result in (r for r in study.results if r.samples_per_second):
+            candidate = candidates[result.batch_size]
+            if candidate.best_score == -math.inf:
+                result.note = result.note or (
+                    "diverged" if candidate.scores else "not trained within the budget"
+                )
+                continue
+            epochs = result.epochs_to_target = candidate.epochs_to(target)
+            result.best_score = candidate.best_score
+            result.lr = candidate.rate(
+                candidate.best_step(epochs or max(candidate.scores, key=candidate.score))
+            )
+            if epochs:
+                result.steps_to_target = epochs * math.ceil(study.rows / result.batch_size)
+                result.seconds_to_target, result.seeds = (
+                    epochs * self._epoch_seconds(result),
+                    candidate.seeds_at(epochs),
+                )
+            else:
+                result.note = (
+                    result.note or f"short after {max(candidate.scores) * self._epoch_seconds(result):.3g} s"
+                )
+
+
+def _validation_seconds(problem: Problem) -> float:
+    """`gpunn train` scores the validation rows after every epoch, so that is part of an epoch's time."""
+    if problem.validation is None:
+        return 0.0
+    engine, times = problem.new_network().engine, []
+    for _ in range(2):
+        start = perf_counter()
+        evaluation.cost_and_outputs(engine, problem.validation)
+        times.append(perf_counter() - start)
+    return min(times)

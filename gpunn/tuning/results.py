@@ -1,0 +1,134 @@
+"""What a study of batch sizes found."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+
+@dataclass
+class Result:
+    """One batch size on one device. What was not measured is None, and `note` says why."""
+
+    device: str
+    batch_size: int
+    samples_per_second: float | None = None
+    step_seconds: float | None = None
+    spread: float | None = None  # the range of the timings, as a share of their median
+    share_of_peak: float | None = None
+    peak_memory_bytes: int | None = None
+    lr: float | None = None  # of the quickest way to the target, or else of the best score
+    best_score: float | None = None
+    epochs_to_target: int | None = None
+    steps_to_target: int | None = None
+    seconds_to_target: float | None = None
+    seeds: int | None = None  # behind the time to the target
+    note: str = ""
+
+
+@dataclass
+class Study:
+    """Prints as a table. `metric` and `target` are None if only throughput was measured."""
+
+    sizes: tuple[int, ...]
+    rows: int
+    results: list[Result]
+    peak_flops: dict[str, float]
+    metric: str | None = None
+    target: float | None = None
+
+    @property
+    def recommended(self) -> Result | None:
+        """The quickest to the target. Failing that the best score, or with no scores the most samples a second."""
+        if reached := [r for r in self.results if r.seconds_to_target is not None]:
+            # One lucky seed does not outrank a time that several have confirmed.
+            return min(reached, key=lambda r: (r.seeds == 1, r.seconds_to_target))
+        measured = [r for r in self.results if r.samples_per_second]
+        scored = [r for r in measured if r.best_score is not None]
+        return max(scored or measured, key=lambda r: (r.best_score or 0, r.samples_per_second), default=None)
+
+    @property
+    def recommended_batch_size(self) -> int | None:
+        return self.recommended.batch_size if self.recommended else None
+
+    @property
+    def recommended_options(self) -> dict[str, Any]:
+        """The arguments of `Model` that apply the recommendation."""
+        if (best := self.recommended) is None:
+            return {}
+        options = {
+            "batch_size": best.batch_size,
+            "lr": best.lr,
+            "epochs": best.epochs_to_target,
+            "device": best.device,
+        }
+        return {name: value for name, value in options.items() if value is not None}
+
+    @property
+    def gpu_wins_from(self) -> int | None:
+        """The batch size from which on a GPU is faster than the CPU, if both were measured and there is one."""
+        start = None
+        for gpu, cpu, batch_size in self._head_to_head():
+            start = (start or batch_size) if gpu > cpu else None
+        return start
+
+    def _head_to_head(self) -> list[tuple[float, float, int]]:
+        fastest: dict[tuple[bool, int], float] = {}
+        for r in self.results:
+            key = r.device.startswith(("cuda", "cupy")), r.batch_size
+            if r.samples_per_second:
+                fastest[key] = max(fastest.get(key, 0), r.samples_per_second)
+        shared = sorted(size for on_gpu, size in fastest if on_gpu and (False, size) in fastest)
+        return [(fastest[True, size], fastest[False, size], size) for size in shared]
+
+    def to_data(self) -> dict[str, Any]:
+        names = ("recommended_batch_size", "recommended_options", "gpu_wins_from")
+        return asdict(self) | {name: getattr(self, name) for name in names}
+
+    def lines(self) -> list[str]:
+        columns = [
+            ("device", "device", "{}", 1),
+            ("batch", "batch_size", "{:,}", 1),
+            ("samples/s", "samples_per_second", "{:,.0f}", 1),
+            ("µs/step", "step_seconds", "{:,.1f}", 1e6),
+            ("spread", "spread", "{:.0%}", 1),
+            ("of peak", "share_of_peak", "{:.0%}", 1),
+            ("MB", "peak_memory_bytes", "{:,.1f}", 1e-6),
+        ]
+        if self.metric:
+            columns += [
+                ("lr", "lr", "{:g}", 1),
+                ("best", "best_score", "{:.3f}", 1),
+                ("steps", "steps_to_target", "{:,}", 1),
+                ("seconds", "seconds_to_target", "{:.3g}", 1),
+            ]
+        cells = [
+            [title]
+            + ["-" if (v := getattr(r, name)) is None else form.format(v * unit) for r in self.results]
+            for title, name, form, unit in columns
+        ]
+        padded = [[cell.rjust(max(map(len, column))) for cell in column] for column in cells]
+        notes = ["", *(r.note for r in self.results)]
+        return ["  ".join(row).rstrip() for row in zip(*padded, notes, strict=True)] + ["", *self._verdict()]
+
+    def _verdict(self) -> list[str]:
+        best, metric = self.recommended, "R²" if self.metric == "r2" else self.metric
+        if best is None:
+            return ["Nothing could be measured; give a larger budget, or smaller batch sizes."]
+        choice = f"batch size {best.batch_size} on {best.device}"
+        if best.seconds_to_target is not None:
+            lines = [
+                f"Recommended: {choice}, with learning rate {best.lr:g}. It reaches validation {metric} "
+                f"{self.target:.4f} in {best.epochs_to_target} epochs, {best.seconds_to_target:.3g} s."
+            ]
+        elif best.best_score is not None:
+            lines = [f"None reached validation {metric} {self.target:.4f}. The nearest is {choice}."]
+        else:
+            advice = "give a larger budget" if self.metric else "run the full study"
+            lines = [f"The most samples a second: {choice}. It may not learn soonest; to find out, {advice}."]
+        if self.gpu_wins_from:
+            lines.append(f"The GPU beats the CPU from batch size {self.gpu_wins_from}.")
+        elif self._head_to_head():
+            lines.append("The GPU does not beat the CPU at the largest batch size measured.")
+        return lines
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines())
