@@ -1,0 +1,255 @@
+"""What the classifier and the regressor share: scikit-learn's parameters, checks and attributes."""
+
+import warnings
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn import neural_network
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import check_array, check_random_state, column_or_1d
+from sklearn.utils._param_validation import Interval, StrOptions
+from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
+
+from gpunn.backends.exchange import like, on_gpu, to_host
+from gpunn.backends.operations import STORED_TYPES, Dataset
+from gpunn.estimators.coefficients import Coefficients
+from gpunn.estimators.solvers import BatchSettings, EpochPolicy, glorot_parameters, run_lbfgs
+from gpunn.evaluation import cost_and_outputs
+from gpunn.model.defaults import Plan
+from gpunn.model.model import Model
+from gpunn.optimizers import SGD, Adam, Optimizer
+
+AUTO_BATCH_SIZE = 200
+SKLEARN_NAMES = {"sigmoid": "logistic"}
+ARRAY_CHECKS: dict[str, Any] = {
+    "accept_sparse": "csr",
+    "dtype": (np.float64, np.float32, np.uint8),
+    "ensure_all_finite": False,  # the network checks as it reads, and names the row
+}
+
+
+def _coefficients_property(name: str) -> property:
+    def get(self: "BaseMLP") -> list[np.ndarray]:
+        lists = self._shown_coefficients() if hasattr(self, "_coefficients") else {}
+        if name not in lists:
+            raise AttributeError(f"{name} is there only after fit")
+        return lists[name]
+
+    def assign(self: "BaseMLP", value: Any) -> None:
+        vars(self).setdefault("_coefficients", Coefficients())
+        self._shown_coefficients()[name] = value
+
+    return property(get, assign)
+
+
+def is_stochastic(estimator: "BaseMLP") -> bool:
+    if estimator.solver == "lbfgs":
+        raise AttributeError("partial_fit needs the solver 'sgd' or 'adam'")
+    return True
+
+
+@dataclass(kw_only=True, repr=False, eq=False)
+class BaseMLP(BaseEstimator, ABC):
+    hidden_layer_sizes: Any = (100,)
+    activation: str = "relu"
+    solver: str = "adam"
+    alpha: float = 0.0001
+    batch_size: Any = "auto"
+    learning_rate: str = "constant"
+    learning_rate_init: float = 0.001
+    power_t: float = 0.5
+    max_iter: int = 200
+    shuffle: bool = True
+    random_state: Any = None
+    tol: float = 1e-4
+    verbose: Any = False
+    warm_start: bool = False
+    momentum: float = 0.9
+    nesterovs_momentum: bool = True
+    early_stopping: bool | str = False
+    validation_fraction: float = 0.1
+    beta_1: float = 0.9
+    beta_2: float = 0.999
+    epsilon: float = 1e-8
+    n_iter_no_change: float = 10
+    max_fun: int = 15000
+    device: str = "auto"
+    dtype: Any = None
+    dropout: float = 0.0
+    scale: bool = True
+
+    _parameter_constraints: ClassVar[dict[str, Any]] = {
+        **neural_network.MLPClassifier._parameter_constraints,
+        "early_stopping": ["boolean", StrOptions({"score"})],
+        "device": [str],
+        "dtype": [None, type, np.dtype, StrOptions({"float32", "float64"})],
+        "dropout": [Interval(Real, 0, 1, closed="left")],
+        "scale": ["boolean"],
+    }
+    coefs_ = _coefficients_property("coefs_")
+    intercepts_ = _coefficients_property("intercepts_")
+
+    @abstractmethod
+    def _task(self, y: np.ndarray, is_new: bool, classes: Any) -> tuple[np.ndarray, dict[str, Any], Any]:
+        """`y` as `Model` takes it, the options that say what to learn, and the classes to declare."""
+
+    @abstractmethod
+    def _metric(self, truth: np.ndarray, outputs: np.ndarray, weights: np.ndarray | None) -> float:
+        """`score`, from the network's own targets and outputs."""
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train on X, (n, features), and y, (n,) or (n, outputs). Returns this estimator."""
+        return self._fit(X, y, sample_weight, incremental=False)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "model_")
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any, incremental: bool, classes: Any = None) -> Self:
+        self._validate_params()
+        if incremental and self.early_stopping:
+            raise ValueError("partial_fit does not support early_stopping=True")
+        goes_on = self.warm_start or incremental
+        is_new = not (goes_on and hasattr(self, "model_"))
+        X, y, sample_weight = self._checked(X, y, sample_weight, is_new)
+        if is_new:  # a failure from here on must not leave an old network with new labels
+            vars(self).pop("model_", None)
+        y, task, declared = self._task(y, is_new, classes)
+        random = check_random_state(self.random_state)
+        model = self._model(X, task, is_new)
+        if is_new:
+            outputs = y.shape[1] if y.ndim == 2 else 1 if declared is None or len(declared) == 2 else len(declared)
+            start = glorot_parameters((X.shape[1], *model.options.hidden, outputs), self.activation, random)
+            model.set_options(seed=int(random.randint(2**31)))
+        problem = model.prepare(X, y, sample_weight, classes=declared, more_to_come=incremental)
+        if model.options.early_stopping and len(problem.validation or ()) < 2:
+            raise ValueError("The validation set is too small. Raise validation_fraction, or give more rows.")
+        if is_new or not incremental or not hasattr(self, "_rate"):
+            self._rate = self.learning_rate_init
+        settings = self._settings(len(problem.train), y, sample_weight)
+        problem = replace(problem, plan=Plan(settings, 1 if incremental else self.max_iter, 0))
+        model.start(problem)
+        if is_new:
+            model.network.set_parameters(start)
+        if goes_on and hasattr(self, "_coefficients"):
+            self._coefficients.apply_edits(model)
+        self._begin(model, X.dtype, is_new, incremental)
+        if self.solver == "lbfgs":
+            run_lbfgs(self, model.network, problem.train, settings)
+            return self
+        model.train(problem, policy=EpochPolicy(self, problem, settings))
+        if not (incremental or model.state.run.stopped):
+            message = f"Stochastic Optimizer: Maximum iterations ({self.max_iter}) reached before convergence."
+            warnings.warn(message, ConvergenceWarning, stacklevel=3)
+        return self
+
+    def _checked(self, X: Any, y: Any, sample_weight: Any, is_new: bool) -> tuple[Any, np.ndarray, Any]:
+        y, sample_weight = to_host(y), to_host(sample_weight)
+        if on_gpu(X):
+            X, y = validate_data(self, X, y, reset=is_new, skip_check_array=True)
+            y = check_array(y, ensure_2d=False, dtype=None, input_name="y")
+        else:
+            X, y = validate_data(self, X, y, reset=is_new, multi_output=True, **ARRAY_CHECKS)
+        if y.ndim == 2 and y.shape[1] == 1:
+            y = column_or_1d(y, warn=True)
+        if sample_weight is not None:
+            sample_weight = _check_sample_weight(sample_weight, np.empty((len(y), 0)))
+        return X, y, sample_weight
+
+    def _model(self, X: Any, task: dict[str, Any], is_new: bool) -> Model:
+        stops_early = bool(self.early_stopping) and self.solver != "lbfgs"
+        if stops_early and not self.validation_fraction:
+            raise ValueError("early_stopping needs a validation_fraction above 0")
+        changeable = {
+            "early_stopping": stops_early,
+            "validation_fraction": self.validation_fraction if stops_early else None,
+            "class_weight": task.pop("class_weight", None),
+        }
+        if not is_new:
+            moved = self.device != self.model_.device
+            return (self.model_.to(self.device) if moved else self.model_).set_options(**changeable)
+        if np.any(np.asarray(self.hidden_layer_sizes) <= 0):
+            raise ValueError(f"hidden_layer_sizes must be > 0, got {self.hidden_layer_sizes}.")
+        return Model(
+            self.hidden_layer_sizes,
+            device=self.device,
+            activation=self.activation.replace("logistic", "sigmoid"),
+            dtype=self.dtype or ("float32" if X.dtype == np.float32 else "float64"),
+            scale=bool(self.scale),
+            **task,
+            **changeable,
+        )
+
+    def _settings(self, rows: int, y: np.ndarray, sample_weight: Any) -> BatchSettings:
+        if self.solver == "lbfgs" and self.dropout:
+            raise ValueError("L-BFGS needs a fixed cost, so it cannot use dropout; use the solver 'adam'")
+        if self.solver != "lbfgs" and self.batch_size != "auto" and self.batch_size > rows:
+            warnings.warn(f"batch_size is larger than the {rows} rows, and is clipped to that", stacklevel=4)
+        return BatchSettings(
+            AUTO_BATCH_SIZE if self.batch_size == "auto" else self.batch_size,
+            self._optimizer_settings(),
+            # The network keeps weights with a mean of 1, but α is relative to their true sum.
+            self.alpha / (1.0 if sample_weight is None else float(sample_weight.mean())),
+            bool(self.shuffle),
+            self.dropout,
+            outputs_averaged=y.shape[1] if y.ndim == 2 and getattr(self, "loss", "") == "squared_error" else 1,
+        )
+
+    def _optimizer_settings(self) -> Optimizer:
+        rate = max(self._rate, np.finfo(float).tiny)
+        if self.solver != "sgd":
+            return Adam(rate, self.beta_1, self.beta_2, self.epsilon)
+        momentum = min(self.momentum, np.nextafter(1, 0))
+        return SGD(rate, momentum, bool(self.nesterovs_momentum and momentum))
+
+    def _begin(self, model: Model, input_type: np.dtype, is_new: bool, incremental: bool) -> None:
+        """Set the attributes that describe the network, and those that the solver goes on to change."""
+        network = model.network
+        self.model_, self._coefficients = model, Coefficients()
+        self.n_layers_, self.n_outputs_, self.n_iter_ = len(network.sizes), network.sizes[-1], 0
+        self.out_activation_ = SKLEARN_NAMES.get(network.architecture.head.name, network.architecture.head.name)
+        if is_new:
+            self.t_ = 0
+            # Coefficients for float64 features stay float64: rounded, they would lose a large offset.
+            self._shown_type = network.dtype if input_type == np.float32 else np.dtype(np.float64)
+        if self.solver == "lbfgs":
+            return
+        first = is_new or not hasattr(self, "loss_curve_")
+        if first:
+            self.loss_curve_: list[float] = []
+        if first or not incremental:  # a new fit may be on other labels, so earlier bests do not count
+            network.reset_optimizer()
+            self._best, self._no_improvement_count = np.inf, 0
+            earlier_scores = None if first else self.validation_scores_
+            self.validation_scores_: Any = (earlier_scores or []) if self.early_stopping else None
+            self.best_validation_score_ = -np.inf if self.early_stopping else None
+            self.best_loss_ = None if self.early_stopping else np.inf
+
+    def _validation_score(self, data: Dataset) -> float:
+        outputs = to_host(cost_and_outputs(self.model_.network.engine, data)[1])
+        return self._metric(to_host(truth_of(data)), outputs, to_host(weights_of(data)))
+
+    def _shown_coefficients(self) -> dict[str, Any]:
+        return self._coefficients.show(getattr(self, "model_", None), getattr(self, "_shown_type", None))
+
+    def _outputs(self, X: Any) -> np.ndarray:
+        # scikit-learn's checks take ten times as long as a small network, and find nothing in such an array.
+        plain = type(X) is np.ndarray and X.ndim == 2 and len(X) and X.dtype in STORED_TYPES
+        if not (plain and hasattr(self, "model_") and X.shape[1] == self.n_features_in_) or hasattr(self, "feature_names_in_"):
+            check_is_fitted(self)
+            X = validate_data(self, X, reset=False, skip_check_array=on_gpu(X), **ARRAY_CHECKS)
+        self._coefficients.apply_edits(self.model_)
+        return self.model_.outputs(X)
+
+
+def like_input(result: np.ndarray, X: Any) -> Any:
+    """Numbers go back to the GPU if `X` came from it. Everything else is a NumPy array, as in scikit-learn."""
+    return like(result, X) if on_gpu(X) and result.dtype.kind in "biuf" else result
