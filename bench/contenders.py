@@ -218,7 +218,7 @@ class ScikitLearn(Contender):
             "alpha": 0,
         }
         self.model = MLPClassifier(**options).partial_fit(
-            self.X[:1], self.y[:1], np.arange(workload.sizes[-1])
+            self.X[:1], self.y[:1], classes=np.arange(workload.sizes[-1])
         )
         # That call made the layers. Their values, and the optimiser's state, now start afresh.
         self.model.coefs_, self.model.intercepts_ = [w.T.copy() for w in weights], biases

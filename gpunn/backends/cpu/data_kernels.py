@@ -6,10 +6,12 @@ Kernels are called as in `layer_kernels`; here the extent is always the step's r
 from typing import Any
 
 import numpy as np
+from numba import types
 
 from gpunn.backends.cpu.compiler import helper
-from gpunn.backends.cpu.machine import VECTOR_BYTES
-from gpunn.backends.cpu.memory import call, on_stack
+from gpunn.backends.cpu.layout import input_range
+from gpunn.backends.cpu.machine import CACHE_LINE, VECTOR_BYTES
+from gpunn.backends.cpu.memory import Pointer, address_in, call, on_stack, prefetch, view
 from gpunn.backends.cpu.vectors import (
     convert,
     exp,
@@ -17,8 +19,6 @@ from gpunn.backends.cpu.vectors import (
     keep_first,
     lanes,
     larger,
-    larger_magnitude,
-    largest_magnitude_of,
     largest_of,
     load,
     load_first,
@@ -30,6 +30,8 @@ from gpunn.backends.cpu.vectors import (
 )
 
 MOST_LANES = VECTOR_BYTES // 4
+BYTES = Pointer(types.uint8)
+PREFETCH_ROWS = 64
 
 
 @helper
@@ -48,21 +50,27 @@ def _read(source: Any, shift: Any, factor: Any, column: int, count: int, like: A
 
 
 def gather(op: Any, panel: int, first: int, last: int, thread: int) -> float:
-    """Returns 0, or NaN if a value is not finite."""
     job, units, shift, factor = op.job, op.n_out, op.job.shift, op.job.factor
-    width, largest = lanes(op.a), filled(op.a, 0)
-    whole = units & -width
+    width, like = lanes(op.a), filled(op.a, 0)
+    start, stop = input_range(op, panel, units)
+    whole = stop & -width
     for row in range(first, last):
         source, a = job.x + _data_row(job, row) * units, op.a + row * op.stride
-        for column in range(0, whole, width):
-            values = _read(source, shift, factor, column, width, largest)
-            store(a + column, values)
-            largest = larger_magnitude(largest, values)
-        if whole < units:
-            values = _read(source, shift, factor, whole, units - whole, largest)
-            store(a + whole, values)
-            largest = larger_magnitude(largest, values)
-    return largest_magnitude_of(largest) * 0.0
+        for column in range(start, whole, width):
+            store(a + column, _read(source, shift, factor, column, width, like))
+        if whole < stop:
+            store(a + whole, _read(source, shift, factor, whole, stop - whole, like))
+    return 0.0
+
+
+@helper
+def prefetch_columns(job: Any, units: int, first: int, count: int) -> None:
+    """Ask for these columns of a small next batch. A large one would crowd this one out of the cache."""
+    if job.next_rows <= PREFETCH_ROWS:
+        for row in range(job.next_rows):
+            source = address_in(job.x) + (_data_row(job, job.step.rows + row) * units + first) * job.x_item
+            for line in range(source & -CACHE_LINE, source + count * job.x_item, CACHE_LINE):
+                prefetch(view(line, BYTES))
 
 
 @helper
@@ -93,7 +101,7 @@ def _log_softmax(z: Any, rows: int, units: int, stride: int) -> None:
 def output(op: Any, panel: int, first: int, last: int, thread: int) -> float:
     units, stride, rows = op.n_out, op.stride, last - first
     z, width = op.a + first * stride, lanes(op.a)
-    if op.normalize:
+    if op.option:
         _log_softmax(z, rows, units, stride)
     call(op.ending, (z, z, z, z, z, rows, (units + width - 1) & -width, stride))
     out = op.job.out + (op.job.step.start + first) * units
@@ -117,7 +125,7 @@ def output_error(op: Any, panel: int, first: int, last: int, thread: int) -> flo
                 else load_first(targets + (row * units + j), units - j, zero)
             )
             store(delta + (i * stride + j), y)
-    if op.normalize:
+    if op.option:
         _log_softmax(z, rows, units, stride)
     call(op.ending, (z, delta, costs, z, z, rows, (units + width - 1) & -width, stride))
     total, scale = convert(zero, job.shift), job.step.scale

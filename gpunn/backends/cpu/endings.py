@@ -18,56 +18,61 @@ from gpunn.expression import Formula
 
 
 class Ending(NamedTuple):
-    """Called as `f(p0, p1, p2, p3, scalars, rows, width, stride)`, where `width` fills whole registers."""
+    """A formula between up to four arrays of one shape, and some scalars."""
 
     formula: Formula
     reads: tuple[int | None, ...]  # for each input, its pointer's number, or None for the next scalar
     writes: tuple[int, ...]  # for each output, its pointer's number
 
 
-_ENDINGS: dict[int, Ending] = {}
+ENDINGS: dict[int, Ending] = {}
+
+
+def key_of(ending: Ending) -> int:
+    """Compiled functions close over this number and not the formula, which would defeat Numba's disk cache."""
+    key = int(digest(ending), 16)
+    ENDINGS[key] = ending
+    return key
+
+
+def emit_scalars(builder: Any, ending: Ending, scalars: Any, kind: Any) -> list[Any]:
+    values = (builder.load(builder.gep(scalars, [I64(i)])) for i in range(ending.reads.count(None)))
+    return [broadcast(builder, value, kind.count) for value in values]
+
+
+def emit_ending(builder: Any, ending: Ending, places: list[Any], scalars: list[Any], kind: Any) -> None:
+    """Apply the ending to one register. A place is a pointer, or a register that is already loaded."""
+    remaining = iter(scalars)
+    given = [next(remaining) if read is None else places[read] for read in ending.reads]
+    inputs = [value if value.type == kind else emit_load(builder, value, kind) for value in given]
+    for write, value in zip(ending.writes, emit_formula(builder, ending.formula, inputs), strict=True):
+        emit_store(builder, places[write], value)
 
 
 @intrinsic(prefer_literal=True)
-def _evaluate(_: Any, key: Any, pointers: Any, scalars: Any, offset: Any, width: Any) -> Any:
+def _evaluate(_: Any, key: Any, pointers: Any, scalars: Any, first: Any, last: Any) -> Any:
     if not isinstance(key, types.IntegerLiteral):
         return None
-    ending, kind = _ENDINGS[key.literal_value], register_of(scalars).llvm
+    ending, kind = ENDINGS[key.literal_value], register_of(scalars).llvm
 
-    def emit(builder: Any, _: Any, packed: Any, numbers: Any, first: Any, count: Any) -> None:
-        rows = [builder.gep(pointer, [first]) for pointer in cgutils.unpack_tuple(builder, packed)]
-        constants = iter(
-            [
-                broadcast(builder, builder.load(builder.gep(numbers, [I64(index)])), kind.count)
-                for index in range(ending.reads.count(None))
-            ]
-        )
-        with cgutils.for_range_slice(builder, I64(0), count, I64(kind.count)) as (column, _):
-            inputs = [
-                next(constants)
-                if read is None
-                else emit_load(builder, builder.gep(rows[read], [column]), kind)
-                for read in ending.reads
-            ]
-            for write, value in zip(
-                ending.writes, emit_formula(builder, ending.formula, inputs), strict=True
-            ):
-                emit_store(builder, builder.gep(rows[write], [column]), value)
+    def emit(builder: Any, _: Any, packed: Any, numbers: Any, start: Any, stop: Any) -> None:
+        bases, constants = cgutils.unpack_tuple(builder, packed), emit_scalars(builder, ending, numbers, kind)
+        with cgutils.for_range_slice(builder, start, stop, I64(kind.count)) as (index, _):
+            emit_ending(builder, ending, [builder.gep(base, [index]) for base in bases], constants, kind)
 
     return instruction(types.void, (key, pointers, scalars, types.int64, types.int64), emit)
 
 
 @cache
 def ending_address(ending: Ending, reals: Pointer) -> int:
-    # The function closes over a number and not the formula, which would defeat Numba's disk cache.
-    key = int(digest(ending), 16)
-    _ENDINGS[key] = ending
+    """Of `f(p0, p1, p2, p3, scalars, rows, width, stride)`, where `width` fills whole registers."""
+    key = key_of(ending)
 
     def block(p0: Any, p1: Any, p2: Any, p3: Any, scalars: Any, rows: int, width: int, stride: int) -> float:
         if width == stride:
             rows, width = 1, rows * width
         for row in range(rows):
-            _evaluate(key, (p0, p1, p2, p3), scalars, row * stride, width)
+            _evaluate(key, (p0, p1, p2, p3), scalars, row * stride, row * stride + width)
         return 0.0
 
     block.__qualname__ += str(key)

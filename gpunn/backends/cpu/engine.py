@@ -9,9 +9,10 @@ from gpunn.backends.cpu.compiler import entry_point
 from gpunn.backends.cpu.layout import Layout
 from gpunn.backends.cpu.machine import TILE_ROWS
 from gpunn.backends.cpu.memory import aligned_zeros
+from gpunn.backends.cpu.planning import COPY_COST
 from gpunn.backends.cpu.replay import replay
 from gpunn.backends.cpu.team import TEAM
-from gpunn.backends.cpu.workspace import COPY_COST, Workspace
+from gpunn.backends.cpu.workspace import Workspace
 from gpunn.backends.interface import Backend, Engine
 from gpunn.backends.operations import Job, Program, Scaling, make_steps
 from gpunn.formulas.updates import Rule
@@ -19,7 +20,7 @@ from gpunn.formulas.updates import Rule
 CHUNK_BYTES = 1 << 20  # of activations, so that they stay in the second-level caches
 BATCH_BYTES = 1 << 24
 # Each thread needs this many multiply-adds of a step's forward pass to repay moving data between cores.
-THREAD_COST = 1 << 18
+THREAD_COST = 1 << 19
 
 
 @lru_cache(maxsize=256)
@@ -78,7 +79,7 @@ class CpuEngine(Engine):
         else:
             return out
         shift, factor = (id(scaling.shift), id(scaling.factor)) if scaling else (0, 0)
-        if self._run(program, steps, rows, 0, x, shift, factor, id(out), 0, 0, 0, 0) != 0:  # gather's alarm
+        if self._run(program, steps, rows, 0, x, shift, factor, id(out), 0, 0, 0, 0) != 0:  # the first layer's alarm
             self.backend.refuse_non_finite(x, x.dtype if scaling else dtype)
         return out
 

@@ -9,16 +9,17 @@ from typing import Any
 import numpy as np
 
 from gpunn.backends.cpu.compiler import helper
-from gpunn.backends.cpu.layout import panel_columns
+from gpunn.backends.cpu.data_kernels import prefetch_columns
+from gpunn.backends.cpu.layout import input_range, panel_columns
 from gpunn.backends.cpu.machine import TILE_ROWS, TILE_VECTORS, VECTOR_BYTES
 from gpunn.backends.cpu.memory import call, on_stack
 from gpunn.backends.cpu.product import transpose_square
-from gpunn.backends.cpu.vectors import convert, dropout_mask, filled, keep_first, lanes, load, store, sum_of
+from gpunn.backends.cpu.vectors import convert, dropout_mask, filled, keep_first, lanes, larger_magnitude, largest_magnitude_of, load, store, sum_of
 from gpunn.backends.operations import Kind
 
-ACCUMULATE = int(Kind.ACCUMULATE)
+ACCUMULATE, UPDATE = int(Kind.ACCUMULATE), int(Kind.UPDATE)
 # An ending follows its product after this many rows, while they are still in the first-level cache.
-STRIP_ROWS = 4 * TILE_ROWS
+STRIP_ROWS = 8 * TILE_ROWS
 WIDEST_PANEL = TILE_VECTORS * VECTOR_BYTES // 4
 
 
@@ -29,29 +30,58 @@ def _zeros(room: Any) -> Any:
     return room
 
 
-def forward(op: Any, panel: int, first: int, last: int, thread: int) -> float:
-    """Z = A_prev Wᵀ + b for these rows; in a hidden layer then A, the slope and dropout."""
-    column, width = panel_columns(op.a, op.n_out, panel)
-    w, stride, step = op.weights + column * (op.n_in + 1), op.stride, op.job.step
+@helper
+def _half_and_panel(op: Any, task_panel: int) -> tuple[int, int]:
+    second = op.half != 0 and 2 * task_panel >= op.panels
+    return (1, task_panel - (op.panels >> 1)) if second else (0, task_panel)
+
+
+@helper
+def _activate(op: Any, row: int, rows: int, column: int, width: int) -> None:
+    stride, step = op.stride, op.job.step
+    a, slope = op.a + (row * stride + column), op.slope + (row * stride + column)
+    call(op.ending, (a, slope, a, a, a, rows, width, stride))
+    if step.drop_below:
+        key, layer, drop_below, keep_scale = step.key, op.layer, step.drop_below, step.keep_scale
+        for i in range(rows):
+            counter = (step.start + row + i) * op.n_out + column
+            for j in range(0, width, lanes(a)):
+                mask, at = dropout_mask(a, counter + j, key, layer, drop_below) * keep_scale, i * stride + j
+                store(a + at, load(a + at) * mask)
+                store(slope + at, load(slope + at) * mask)
+
+
+def forward(op: Any, task_panel: int, first: int, last: int, thread: int) -> float:
+    """Z = A_prev Wᵀ + b for these rows; in a hidden layer then A, the slope and dropout.
+
+    With its option it returns NaN for a Z that is not finite, which any such input causes.
+    """
+    job, n_in, stride = op.job, op.n_in, op.stride
+    half, panel = _half_and_panel(op, task_panel)
+    (column, width), (start, stop) = panel_columns(op.a, op.n_out, panel), input_range(op, half, n_in)
+    w, largest = op.weights + column * (n_in + 1), filled(op.a, 0)
+    # The second half's sums wait where δ will be.
+    result, biases = (op.delta, _zeros(on_stack(w, WIDEST_PANEL))) if half else (op.a, w + n_in * width)
+    in_place = job.in_place and op.layer == 1
+    inputs, in_stride = (job.x + job.step.start * n_in, n_in) if in_place else (op.a_in, op.in_stride)
     for row in range(first, last, STRIP_ROWS):
-        rows = min(STRIP_ROWS, last - row)
-        a, slope = op.a + (row * stride + column), op.slope + (row * stride + column)
-        a_in, biases = op.a_in + row * op.in_stride, w + op.n_in * width
-        call(op.multiply, (a, stride, biases, 0, a_in, op.in_stride, 1, w, width, rows, op.n_in, width))
-        if not op.ending:
-            continue
-        call(op.ending, (a, slope, a, a, a, rows, width, stride))
-        if step.drop_below:
-            key, layer, drop_below, keep_scale = step.key, op.layer, step.drop_below, step.keep_scale
-            for i in range(rows):
-                counter = (step.start + row + i) * op.n_out + column
-                for j in range(0, width, lanes(a)):
-                    mask, at = (
-                        dropout_mask(a, counter + j, key, layer, drop_below) * keep_scale,
-                        i * stride + j,
-                    )
-                    store(a + at, load(a + at) * mask)
-                    store(slope + at, load(slope + at) * mask)
+        rows, z, a_in = min(STRIP_ROWS, last - row), result + (row * stride + column), inputs + (row * in_stride + start)
+        call(op.multiply, (z, stride, biases, a_in, in_stride, w + start * width, rows, stop - start, width))
+        for i in range(rows * op.option):
+            for j in range(0, width, lanes(z)):
+                largest = larger_magnitude(largest, load(z + (i * stride + j)))
+        if op.ending:
+            _activate(op, row, rows, column, width)
+    return largest_magnitude_of(largest) * 0.0
+
+
+def join_halves(op: Any, panel: int, first: int, last: int, thread: int) -> float:
+    """Finish `forward` for a layer that is cut in two."""
+    a, second, width = op.a, op.delta, (op.n_out + lanes(op.a) - 1) & -lanes(op.a)
+    for at in range(first * op.stride, last * op.stride, lanes(a)):
+        store(a + at, load(a + at) + load(second + at))
+    if op.ending:
+        _activate(op, first, last - first, 0, width)
     return 0.0
 
 
@@ -72,7 +102,7 @@ def propagate(op: Any, panel: int, first: int, last: int, thread: int) -> float:
         rows = min(STRIP_ROWS, last - row)
         result, slope = op.delta_in + (row * stride + column), op.slope_in + (row * stride + column)
         delta = op.delta + row * op.stride
-        call(op.multiply, (result, stride, zeros, 0, delta, op.stride, 1, w, width, rows, n_out, width))
+        call(op.multiply, (result, stride, zeros, delta, op.stride, w, rows, n_out, width))
         for i in range(rows):
             for j in range(0, width, lanes(w)):
                 at = i * stride + j  # δ must be 0 in the padding, so that the weights there stay 0
@@ -81,60 +111,60 @@ def propagate(op: Any, panel: int, first: int, last: int, thread: int) -> float:
 
 
 @helper
-def _descend(op: Any, g: Any, offset: int, count: int, is_bias: bool) -> None:
-    step, scalars = op.job.step, on_stack(g, 6)
-    squares, limit = op.job.gradient_squares, step.clip
-    scalars[0] = limit / np.sqrt(squares) if squares > limit * limit else 1.0
-    scalars[1], scalars[2] = step.rate, 0.0 if is_bias else step.decay
-    scalars[3], scalars[4], scalars[5] = step.c0, step.c1, step.c2
-    call(
-        op.ending,
-        (op.weights + offset, g, op.moment1 + offset, op.moment2 + offset, scalars, 1, count, count),
-    )
+def _fill_scalars(op: Any, scalars: Any, l2: float, decay: float) -> None:
+    """The scalars of the endings in `planning`."""
+    step, squares = op.job.step, op.job.gradient_squares
+    clip_factor = step.clip / np.sqrt(squares) if squares > step.clip * step.clip else 1.0
+    scalars[0], scalars[1] = l2, 1.0 * (op.kind == ACCUMULATE) if op.kind != UPDATE else clip_factor
+    scalars[2], scalars[3], scalars[4], scalars[5], scalars[6] = step.rate, decay, step.c0, step.c1, step.c2
 
 
-def gradient(op: Any, panel: int, first: int, last: int, thread: int) -> float:
+def gradient(op: Any, task_panel: int, first: int, last: int, thread: int) -> float:
     """BP4 for these rows of Wᵀ, and BP3 for the row after the last.
 
-    With an ending, each strip goes straight into the update and the gradient buffer is not touched.
+    The product's ending is the update, or else it keeps the gradient.
     """
-    n_in, step, l2 = op.n_in, op.job.step, op.job.step.l2
-    column, width = panel_columns(op.a, op.n_out, panel)
-    zeros, one = _zeros(on_stack(op.a, WIDEST_PANEL)), on_stack(op.a, 1)
-    one[0], squares, row = 1, 0.0, first
-    while row < last:
-        is_bias = row == n_in
-        rows = 1 if is_bias else min(STRIP_ROWS, min(last, n_in) - row)
-        a, a_step = (one, 0) if is_bias else (op.a_in + row, op.in_stride)
-        offset = column * (n_in + 1) + row * width
-        g = op.scratch + thread * op.scratch_size if op.ending else op.gradient + offset
-        start, start_stride = (g, width) if op.kind == ACCUMULATE else (zeros, 0)
-        delta = op.delta + column
-        call(
-            op.multiply,
-            (g, width, start, start_stride, a, 1, a_step, delta, op.stride, rows, step.rows, width),
-        )
-        if l2 != 0 and not is_bias:
-            w, total = op.weights + offset, filled(g, 0)
-            for i in range(0, rows * width, lanes(g)):
-                store(g + i, load(g + i) + load(w + i) * l2)
+    job, n_in, step = op.job, op.n_in, op.job.step
+    half, panel = _half_and_panel(op, task_panel)
+    (column, width), (start, stop) = panel_columns(op.a, op.n_out, panel), input_range(op, half, n_in + 1)
+    first, last, base = start + first, min(start + last, stop), column * (n_in + 1)
+    w, other = op.weights + base, (op.gradient if op.gradient else op.moment1) + base
+    delta, scalars, squares = op.delta + column, on_stack(w, 8), 0.0
+    _fill_scalars(op, scalars, step.l2, step.decay)
+    for row in range(first, min(last, n_in), STRIP_ROWS):
+        rows, at = min(STRIP_ROWS, min(last, n_in) - row), row * width
+        if op.layer == 1 and panel == 0:
+            prefetch_columns(job, n_in, row, rows)
+        if step.l2 != 0:
+            total = filled(w, 0)
+            for i in range(at, at + rows * width, lanes(w)):
                 total = total + load(w + i) * load(w + i)
             squares += sum_of(total)
-        if op.ending:
-            _descend(op, g, offset, rows * width, is_bias)
-        row += rows
-    return 0.5 * l2 * squares
+        arrays = (w + at, other + at, op.moment2 + (base + at), scalars)
+        call(op.multiply, arrays + (op.a_in + row, op.in_stride, delta, op.stride, rows, step.rows, width))
+    if first <= n_in < last:
+        _fill_scalars(op, scalars, 0.0, 0.0)
+        scalars[7], at = 1, n_in * width  # the bias's input
+        arrays = (w + at, other + at, op.moment2 + (base + at), scalars)
+        call(op.multiply, arrays + (scalars + 7, 0, delta, op.stride, 1, step.rows, width))
+    return 0.5 * step.l2 * squares
+
+
+@helper
+def _descend(op: Any, at: int, count: int, decay: float) -> None:
+    scalars = on_stack(op.a, 8)
+    _fill_scalars(op, scalars, 0.0, decay)
+    call(op.ending, (op.weights + at, op.gradient + at, op.moment1 + at, op.moment2 + at, scalars, 1, count, count))
 
 
 def update(op: Any, panel: int, first: int, last: int, thread: int) -> float:
     """Apply the gradient buffer to these rows of Wᵀ and b."""
     n_in = op.n_in
     column, width = panel_columns(op.a, op.n_out, panel)
-    start = column * (n_in + 1)
-    offset = start + first * width
-    _descend(op, op.gradient + offset, offset, (min(last, n_in) - first) * width, False)
+    base = column * (n_in + 1)
+    _descend(op, base + first * width, (min(last, n_in) - first) * width, op.job.step.decay)
     if last > n_in:
-        _descend(op, op.gradient + (start + n_in * width), start + n_in * width, width, True)
+        _descend(op, base + n_in * width, width, 0.0)
     return 0.0
 
 

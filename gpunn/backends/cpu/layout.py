@@ -28,6 +28,12 @@ def panel_columns(like: Any, units: int, panel: int) -> tuple[int, int]:
     return panel * full, min(full, (units - panel * full + lanes(like) - 1) & -lanes(like))
 
 
+@helper
+def input_range(op: Any, half: int, n_in: int) -> tuple[int, int]:
+    """The inputs of half 0 or half 1 of a layer; all of them if it is not cut in two."""
+    return half * op.half, op.half if op.half and not half else n_in
+
+
 class Layout:
     def __init__(self, architecture: Architecture) -> None:
         self.architecture = architecture

@@ -1,50 +1,57 @@
-"""The one matrix product of the CPU backend, in tiles that live in registers, and a transposition."""
+"""The matrix products of the CPU backend, in tiles that live in registers, and a transposition.
 
+B is one panel wide at most. Each element is summed in the order of the depth, so a result does not depend
+on how rows are shared out.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from itertools import chain
 from typing import Any
 
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from gpunn.backends.cpu.compiler import address_of
+from gpunn.backends.cpu.compiler import address_of, helper
+from gpunn.backends.cpu.endings import ENDINGS, Ending, emit_ending, emit_scalars, key_of
 from gpunn.backends.cpu.machine import TILE_ROWS, TILE_VECTORS
-from gpunn.backends.cpu.memory import I64, Pointer, call_llvm, instruction
-from gpunn.backends.cpu.vector_math import broadcast, shuffle, type_suffix
+from gpunn.backends.cpu.memory import I64, Pointer, call_llvm, emit_prefetch, instruction
+from gpunn.backends.cpu.vector_math import broadcast, constant, shuffle, type_suffix
 from gpunn.backends.cpu.vectors import emit_load, emit_store, lanes, register_of
 
 # So many rows of B stay in the second-level cache while every tile reads them.
 DEPTH_BLOCK = 1024
+# A narrow tile of Aᵀ B can be taller, because its rows of Aᵀ are adjacent and need no addresses of their own.
+NARROW_VECTORS, NARROW_ROWS = TILE_VECTORS // 2, 2 * TILE_ROWS
 
 
-def _emit_tile(builder: Any, kind: Any, rows: int, vectors: int, operands: tuple[Any, ...]) -> None:
-    c, c_stride, start, start_stride, a, a_stride, a_step, b, b_stride, depth = operands
+def _at(builder: Any, matrix: Any, stride: Any, row: Any, column: int = 0) -> Any:
+    row = I64(row) if isinstance(row, int) else row
+    return builder.gep(matrix, [builder.add(builder.mul(stride, row), I64(column))])
 
-    def at(matrix: Any, stride: Any, row: Any, vector: int = 0) -> Any:
-        return builder.gep(matrix, [builder.add(builder.mul(stride, row), I64(vector * kind.count))])
 
-    cells = [(row, vector) for row in range(rows) for vector in range(vectors)]
-    initial = [emit_load(builder, at(start, start_stride, I64(i), j), kind) for i, j in cells]
-    a_rows = [at(a, a_stride, I64(row)) for row in range(rows)]
+def _emit_sums(
+    builder: Any, start: list[list[Any]], a_column: Callable[[Any], list[Any]], b: Any, b_stride: Any, depth: Any
+) -> list[list[Any]]:
+    """The loop of one tile. `start` has a register for each row and vector; `a_column(k)` points into A."""
+    kind = start[0][0].type
     before, loop, after = builder.block, builder.append_basic_block(), builder.append_basic_block()
     builder.branch(loop)
     builder.position_at_end(loop)
-    k, sums = builder.phi(I64), [builder.phi(kind) for _ in cells]
-    b_row = [emit_load(builder, at(b, b_stride, k, vector), kind) for vector in range(vectors)]
-    results = []
-    for row in range(rows):
-        factor = broadcast(builder, builder.load(at(a_rows[row], a_step, k)), kind.count)
-        for vector in range(vectors):
-            terms = factor, b_row[vector], sums[row * vectors + vector]
-            results.append(call_llvm(builder, f"llvm.fmuladd.{type_suffix(kind)}", kind, *terms))
+    k, so_far = builder.phi(I64), [[builder.phi(kind) for _ in row] for row in start]
+    b_row = [emit_load(builder, _at(builder, b, b_stride, k, j * kind.count), kind) for j in range(len(start[0]))]
+    sums, name = [], f"llvm.fmuladd.{type_suffix(kind)}"
+    for pointer, row in zip(a_column(k), so_far, strict=True):
+        factor = broadcast(builder, builder.load(pointer), kind.count)
+        sums.append([call_llvm(builder, name, kind, factor, *pair) for pair in zip(b_row, row, strict=True)])
     next_k = builder.add(k, I64(1))
-    for phi, first, then in zip([k, *sums], [I64(0), *initial], [next_k, *results], strict=True):
+    for phi, first, then in zip(chain([k], *so_far), chain([I64(0)], *start), chain([next_k], *sums), strict=True):
         phi.add_incoming(first, before)
         phi.add_incoming(then, loop)
-    branch = builder.cbranch(builder.icmp_signed("<", next_k, depth), loop, after)
-    _forbid_unrolling(builder.module, branch)
+    _forbid_unrolling(builder.module, builder.cbranch(builder.icmp_signed("<", next_k, depth), loop, after))
     builder.position_at_end(after)
-    for (i, j), result in zip(cells, results, strict=True):
-        emit_store(builder, at(c, c_stride, I64(i), j), result)
+    return sums
 
 
 def _forbid_unrolling(module: Any, branch: Any) -> None:
@@ -54,55 +61,119 @@ def _forbid_unrolling(module: Any, branch: Any) -> None:
     branch.set_metadata("llvm.loop", loop)
 
 
+def _emit_shapes(builder: Any, rows: Any, vectors: Any, narrow_rows: int, tile: Callable[[int, int], None]) -> None:
+    """Branch to the code for a tile of this shape."""
+    end = builder.append_basic_block()
+    switch = builder.switch(builder.add(builder.mul(rows, I64(TILE_VECTORS)), vectors), end)
+    for width in range(1, TILE_VECTORS + 1):
+        for height in range(1, (narrow_rows if width <= NARROW_VECTORS else TILE_ROWS) + 1):
+            builder.position_at_end(builder.append_basic_block())
+            switch.add_case(I64(height * TILE_VECTORS + width), builder.block)
+            tile(height, width)
+            builder.branch(end)
+    builder.position_at_end(end)
+
+
+@helper
+def _height(left: int, tallest: int) -> int:
+    """The last two tiles share their rows evenly, because a very low tile waits on its own sums."""
+    return tallest if left >= 2 * tallest else left if left <= tallest else left >> 1
+
+
 @intrinsic
 def _tile(_: Any, rows: Any, vectors: Any, operands: Any) -> Any:
-    """Branch to the code for a tile of this shape."""
     kind = register_of(operands[0]).llvm
 
     def emit(builder: Any, rows: Any, vectors: Any, packed: Any) -> None:
-        values, end = tuple(cgutils.unpack_tuple(builder, packed)), builder.append_basic_block()
-        switch = builder.switch(builder.add(builder.mul(rows, I64(TILE_VECTORS)), vectors), end)
-        for height in range(1, TILE_ROWS + 1):
-            for width in range(1, TILE_VECTORS + 1):
-                builder.position_at_end(builder.append_basic_block())
-                switch.add_case(I64(height * TILE_VECTORS + width), builder.block)
-                _emit_tile(builder, kind, height, width, values)
-                builder.branch(end)
-        builder.position_at_end(end)
+        c, c_stride, start, start_stride, a, a_stride, b, depth = cgutils.unpack_tuple(builder, packed)
+
+        def tile(height: int, width: int) -> None:
+            def places(matrix: Any, stride: Any) -> list[list[Any]]:
+                return [[_at(builder, matrix, stride, i, j * kind.count) for j in range(width)] for i in range(height)]
+
+            def a_column(k: Any) -> list[Any]:
+                if height > 1 and width > 1:  # the next tile's rows arrive meanwhile
+                    emit_prefetch(builder, _at(builder, a_rows[-1], I64(TILE_ROWS), k), 1)
+                return [builder.gep(row, [k]) for row in a_rows[:-1]]
+
+            a_rows = [_at(builder, a, a_stride, i) for i in range(height + 1)]
+            first = [[emit_load(builder, place, kind) for place in row] for row in places(start, start_stride)]
+            sums = _emit_sums(builder, first, a_column, b, I64(width * kind.count), depth)
+            for place, value in zip(chain(*places(c, c_stride)), chain(*sums), strict=True):
+                emit_store(builder, place, value)
+
+        _emit_shapes(builder, rows, vectors, TILE_ROWS, tile)
 
     return instruction(types.void, (types.int64, types.int64, operands), emit)
 
 
-def multiply(
-    c: Any, c_stride: int, start: Any, start_stride: int,
-    a: Any, a_stride: int, a_step: int, b: Any, b_stride: int,
-    rows: int, depth: int, width: int,
-) -> float:  # fmt: skip
-    """C = start + A B, where A[i, k] is a[i * a_stride + k * a_step] and B is one panel wide at most.
-
-    Each element is summed in the order of k, so the result does not depend on how rows are shared out.
-    """
-    vectors = width // lanes(c)
+def _multiply(
+    c: Any, c_stride: int, first_row: Any, a: Any, a_stride: int, b: Any, rows: int, depth: int, width: int
+) -> float:
+    start, start_stride = first_row, 0
     for k in range(0, depth, DEPTH_BLOCK):
-        part, row = min(DEPTH_BLOCK, depth - k), 0
+        row = 0
         while row < rows:
-            left = rows - row
-            # The last two tiles share their rows evenly, because a very low tile waits on its own sums.
-            height = TILE_ROWS if left >= 2 * TILE_ROWS else left if left <= TILE_ROWS else left >> 1
-            _tile(
-                height,
-                vectors,
-                (c + row * c_stride, c_stride, start + row * start_stride, start_stride,
-                 a + (row * a_stride + k * a_step), a_stride, a_step, b + k * b_stride, b_stride, part),
+            height = _height(rows - row, TILE_ROWS)
+            operands = (
+                c + row * c_stride, c_stride, start + row * start_stride, start_stride,
+                a + (row * a_stride + k), a_stride, b + k * width, min(DEPTH_BLOCK, depth - k),
             )  # fmt: skip
+            _tile(height, width // lanes(c), operands)
             row += height
         start, start_stride = c, c_stride
     return 0.0
 
 
 def multiply_address(reals: Pointer) -> int:
+    """Of `_multiply`, which sets C = A B with one row added to every row. B's rows are adjacent."""
     whole = types.int64
-    return address_of(multiply, *(reals, whole) * 3, whole, reals, *(whole,) * 4)
+    return address_of(_multiply, reals, whole, reals, reals, whole, reals, whole, whole, whole)
+
+
+@intrinsic(prefer_literal=True)
+def _transposed_tile(_: Any, key: Any, rows: Any, vectors: Any, operands: Any) -> Any:
+    if not isinstance(key, types.IntegerLiteral):
+        return None
+    ending, kind = ENDINGS[key.literal_value], register_of(operands[0]).llvm
+
+    def emit(builder: Any, _: Any, rows: Any, vectors: Any, packed: Any) -> None:
+        *arrays, scalars, a, a_stride, b, b_stride, depth = cgutils.unpack_tuple(builder, packed)
+
+        def tile(height: int, width: int) -> None:
+            def a_column(k: Any) -> list[Any]:
+                return [_at(builder, a, a_stride, k, i) for i in range(height)]
+
+            sums = _emit_sums(builder, [[constant(kind, 0)] * width] * height, a_column, b, b_stride, depth)
+            constants = emit_scalars(builder, ending, scalars, kind)
+            for index, value in enumerate(chain(*sums)):
+                p0, p2, p3 = (builder.gep(array, [I64(index * kind.count)]) for array in arrays)
+                emit_ending(builder, ending, [p0, value, p2, p3], constants, kind)
+
+        _emit_shapes(builder, rows, vectors, NARROW_ROWS, tile)
+
+    return instruction(types.void, (key, types.int64, types.int64, operands), emit)
+
+
+@cache
+def multiply_transposed_address(ending: Ending, reals: Pointer) -> int:
+    """Of a function that gives Aᵀ B, never stored, to `ending` as its array 1. The others' rows are adjacent."""
+    key, whole = key_of(ending), types.int64
+
+    def multiply_transposed(
+        p0: Any, p2: Any, p3: Any, scalars: Any, a: Any, a_stride: int, b: Any, b_stride: int,
+        rows: int, depth: int, width: int,
+    ) -> float:  # fmt: skip
+        vectors, row = width // lanes(a), 0
+        while row < rows:
+            height, at = _height(rows - row, NARROW_ROWS if vectors <= NARROW_VECTORS else TILE_ROWS), row * width
+            operands = (p0 + at, p2 + at, p3 + at, scalars, a + row, a_stride, b, b_stride, depth)
+            _transposed_tile(key, height, vectors, operands)
+            row += height
+        return 0.0
+
+    multiply_transposed.__qualname__ += str(key)
+    return address_of(multiply_transposed, *[reals] * 5, whole, reals, *[whole] * 4)
 
 
 @intrinsic

@@ -18,15 +18,18 @@ def replay(
     out: int, labels: int, targets: int, row_weights: int, order: int,
 ) -> float:  # fmt: skip
     """Returns the sum of the steps' losses. Each array is given as its `id`, or 0 if it is absent."""
-    job, mode, total = view(table, OPERATION).job, flush_denormals(), 0.0
+    first = view(table, OPERATION)
+    job, mode, total = first.job, flush_denormals(), 0.0
     job.x, job.shift, job.factor, job.out = data_of(x), data_of(shift), data_of(factor), data_of(out)
     job.labels, job.targets = data_of(labels), data_of(targets)
     job.row_weights, job.order = data_of(row_weights), data_of(order)
+    job.in_place = first.option and not order and not shift
     for index in range(count):
         step = data_of(steps) + index * STEP_BYTES
         job.step, job.gradient_squares = view(step, STEP_STRUCT), 0.0
-        job.next_rows = view(step + STEP_BYTES, STEP_STRUCT).rows if index + 1 < count else 0
-        rows, loss, address = job.step.rows, 0.0, table
+        after = view(step + STEP_BYTES, STEP_STRUCT)
+        job.next_rows = after.rows if index + 1 < count and after.start == job.step.start + job.step.rows else 0
+        rows, loss, address = job.step.rows, 0.0, table + OPERATION_BYTES * job.in_place
         while view(address, OPERATION).kernel:
             op = view(address, OPERATION)
             extent = block = op.extent or rows
@@ -36,7 +39,7 @@ def replay(
                 blocks = (cost // TASK_COST + 1 + (op.panels & 1)) & ~(op.panels & 1)
                 blocks = min(blocks, max(extent // op.least_block, 1 + (op.panels & 1)))
                 block = ((extent - 1) // (blocks * TILE_ROWS) + 1) * TILE_ROWS
-            worth_sharing = cost * op.panels >= 2 * LEAST_TASK_COST
+            worth_sharing = cost * op.panels >= 2 * LEAST_TASK_COST and rows >= op.least_rows
             result = run_tasks(
                 team if worth_sharing else 0, share, op.kernel, address, op.panels, extent, block
             )

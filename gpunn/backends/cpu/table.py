@@ -15,11 +15,13 @@ STEP_STRUCT = Struct(
 
 
 @cache
-def job_struct(real: Any, stored: Any) -> Struct:
+def job_struct(real: Any = types.float32, stored: Any = types.float32) -> Struct:
     """What the operations of a running job have in common. An absent array is a null pointer."""
     return Struct(
         step=STEP_STRUCT,
-        next_rows=whole,  # of the step after this one; 0 at the end
+        next_rows=whole,  # of the step that follows on from this one, or 0
+        x_item=whole,  # the bytes of one element of x
+        in_place=whole,  # whether the first layer reads x where it lies, with no gather
         gradient_squares=types.float64,  # what CLIP found
         x=Pointer(stored),
         labels=Pointer(types.int32),
@@ -46,6 +48,8 @@ def operation_struct(real: Any = types.float32, stored: Any = types.float32) -> 
         cost=whole,  # of one unit of the extent in one panel, in multiply-adds
         cost_per_row=whole,  # added to that for each of the step's rows
         least_block=whole,
+        least_rows=whole,  # with fewer in the step, one thread does it all
+        half=whole,  # where the first layer's inputs are cut in two (see `planning`), or 0
         # The layer. Rows of its input side lie `in_stride` apart, and of its output side `stride`.
         layer=whole,
         n_in=whole,
@@ -62,9 +66,11 @@ def operation_struct(real: Any = types.float32, stored: Any = types.float32) -> 
         gradient=reals,
         moment1=reals,
         moment2=reals,
-        multiply=whole,
+        multiply=whole,  # the address of its product
         ending=whole,  # the address of an `Ending`, or 0
-        normalize=whole,  # whether Z must first become log-probabilities
+        # GATHER: it may be skipped. FORWARD: report a Z that is not finite. OUTPUT and OUTPUT_ERROR: Z must
+        # first become log-probabilities.
+        option=whole,
         scratch=reals,  # `scratch_size` elements for each thread
         scratch_size=whole,
     )
