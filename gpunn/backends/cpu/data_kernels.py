@@ -55,8 +55,10 @@ def gather(op: Any, panel: int, first: int, last: int, thread: int) -> float:
     start, stop = input_range(op, panel, units)
     whole = stop & -width
     for row in range(first, last):
-        source, a = job.x + _data_row(job, row) * units, op.a + row * op.stride
+        source, a = job.x + _data_row(job, row) * units, op.a + (row * op.stride + panel * op.half_gap)
+        later = job.x + _data_row(job, min(row + 4, last - 1)) * units
         for column in range(start, whole, width):
+            prefetch(later + column)
             store(a + column, _read(source, shift, factor, column, width, like))
         if whole < stop:
             store(a + whole, _read(source, shift, factor, whole, stop - whole, like))

@@ -33,7 +33,7 @@ def _identity(array: np.ndarray | None) -> int:
 
 
 class CpuEngine(Engine):
-    flops_per_second = 2e10
+    flops_per_second = 5e10
     seconds_per_operation = 3e-7
 
     def __init__(self, backend: Backend, architecture: Architecture) -> None:

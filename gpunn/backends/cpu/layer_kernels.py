@@ -63,7 +63,7 @@ def forward(op: Any, task_panel: int, first: int, last: int, thread: int) -> flo
     # The second half's sums wait where δ will be.
     result, biases = (op.delta, _zeros(on_stack(w, WIDEST_PANEL))) if half else (op.a, w + n_in * width)
     in_place = job.in_place and op.layer == 1
-    inputs, in_stride = (job.x + job.step.start * n_in, n_in) if in_place else (op.a_in, op.in_stride)
+    inputs, in_stride = (job.x + job.step.start * n_in, n_in) if in_place else (op.a_in + half * op.half_gap, op.in_stride)
     for row in range(first, last, STRIP_ROWS):
         rows, z, a_in = min(STRIP_ROWS, last - row), result + (row * stride + column), inputs + (row * in_stride + start)
         call(op.multiply, (z, stride, biases, a_in, in_stride, w + start * width, rows, stop - start, width))
@@ -130,6 +130,7 @@ def gradient(op: Any, task_panel: int, first: int, last: int, thread: int) -> fl
     first, last, base = start + first, min(start + last, stop), column * (n_in + 1)
     w, other = op.weights + base, (op.gradient if op.gradient else op.moment1) + base
     delta, scalars, squares = op.delta + column, on_stack(w, 8), 0.0
+    inputs = op.a_in + half * op.half_gap
     _fill_scalars(op, scalars, step.l2, step.decay)
     for row in range(first, min(last, n_in), STRIP_ROWS):
         rows, at = min(STRIP_ROWS, min(last, n_in) - row), row * width
@@ -141,7 +142,7 @@ def gradient(op: Any, task_panel: int, first: int, last: int, thread: int) -> fl
                 total = total + load(w + i) * load(w + i)
             squares += sum_of(total)
         arrays = (w + at, other + at, op.moment2 + (base + at), scalars)
-        call(op.multiply, arrays + (op.a_in + row, op.in_stride, delta, op.stride, rows, step.rows, width))
+        call(op.multiply, arrays + (inputs + row, op.in_stride, delta, op.stride, rows, step.rows, width))
     if first <= n_in < last:
         _fill_scalars(op, scalars, 0.0, 0.0)
         scalars[7], at = 1, n_in * width  # the bias's input

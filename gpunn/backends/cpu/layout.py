@@ -16,6 +16,8 @@ from gpunn.backends.cpu.compiler import helper
 from gpunn.backends.cpu.machine import CACHE_LINE, TILE_VECTORS, lanes_of
 from gpunn.backends.cpu.vectors import lanes
 
+HALVING_INPUTS = 256
+
 
 def round_up(count: int, unit: int) -> int:
     return -(-count // unit) * unit
@@ -40,13 +42,18 @@ class Layout:
         self.lanes = lanes_of(architecture.dtype)
         self.panel = TILE_VECTORS * self.lanes
         self.padded = [round_up(units, self.lanes) for units in architecture.sizes]
-        self.strides = [self._stride(width) for width in self.padded]
+        self.strides = [self.stride_for(width) for width in self.padded]
         counts = [(n_in + 1) * round_up(n_out, self.lanes) for n_in, n_out in pairwise(architecture.sizes)]
         self.offsets = [0, *accumulate(counts)]  # layer l begins at offsets[l - 1]
         # A transposition reads whole squares, so it may run past the last panel's end.
         self.size = self.offsets[-1] + self.lanes * self.panel
+        # In training, a first layer with many inputs and few outputs is cut in two by its inputs. Each half of
+        # the threads keeps its half of the batch and of the weights, and only Z and δ cross between cores.
+        n_in, n_out = architecture.sizes[:2]
+        self.half = round_up(-(-n_in // 2), CACHE_LINE // 4) if n_in >= max(HALVING_INPUTS, 2 * n_out) else 0
+        self.half_stride = self.stride_for(self.half)
 
-    def _stride(self, width: int) -> int:
+    def stride_for(self, width: int) -> int:
         """Rows an odd number of cache lines apart do not compete for the same cache sets."""
         line = CACHE_LINE // self.architecture.dtype.itemsize
         return width if width <= self.panel else (round_up(width, line) // line | 1) * line

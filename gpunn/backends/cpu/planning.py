@@ -11,8 +11,8 @@ from gpunn import math
 from gpunn.backends.cpu import data_kernels, layer_kernels
 from gpunn.backends.cpu.compiler import address_of
 from gpunn.backends.cpu.endings import Ending, ending_address
-from gpunn.backends.cpu.layout import Layout, round_up
-from gpunn.backends.cpu.machine import CACHE_LINE, TILE_ROWS
+from gpunn.backends.cpu.layout import Layout
+from gpunn.backends.cpu.machine import TILE_ROWS
 from gpunn.backends.cpu.memory import Pointer
 from gpunn.backends.cpu.product import multiply_address, multiply_transposed_address
 from gpunn.backends.cpu.table import operation_struct
@@ -40,7 +40,6 @@ COPY_COST, FORMULA_COST = 16, 24
 TRANSPOSITION_ROWS = 256
 # Threads that share one panel pass its weights back and forth in every step, which so many rows repay.
 PANEL_SHARING_ROWS = 96
-HALVING_INPUTS = 256
 # The arrays are W, the new gradient and the gradient buffer. `add` is 1 to accumulate.
 KEEP_GRADIENT = Ending(
     record(lambda w, g, old, l2, add: g + l2 * w + math.where(add > 0, old, 0), 5), (0, 1, 2, None, None), (2,)
@@ -72,11 +71,7 @@ class Planner:
         self.architecture = layout.architecture
         self.reals = Pointer(numba.from_dtype(self.architecture.dtype))
         self.learns = program.has(Kind.GRADIENT) or program.has(Kind.ACCUMULATE)
-        # A first layer with many inputs and few outputs is cut in two by its inputs. Each half of the threads
-        # then keeps its half of the batch and of the weights, and only the small Z and δ cross between cores.
-        n_in, n_out = self.architecture.sizes[:2]
-        halved = self.learns and n_in >= max(HALVING_INPUTS, 2 * n_out)
-        self.half = round_up(n_in // 2, CACHE_LINE // 4) if halved else 0
+        self.half = layout.half if self.learns else 0
 
     def rows(self) -> Iterator[tuple[dict[str, int], bool]]:
         """Each row's fields that do not depend on buffers, and whether it uses the gradient buffer."""

@@ -49,7 +49,8 @@ def operation_struct(real: Any = types.float32, stored: Any = types.float32) -> 
         cost_per_row=whole,  # added to that for each of the step's rows
         least_block=whole,
         least_rows=whole,  # with fewer in the step, one thread does it all
-        half=whole,  # where the first layer's inputs are cut in two (see `planning`), or 0
+        half=whole,  # where the first layer's inputs are cut in two (see `Layout`), or 0
+        half_gap=whole,  # added to the place in A_0 of every input from there on
         # The layer. Rows of its input side lie `in_stride` apart, and of its output side `stride`.
         layer=whole,
         n_in=whole,

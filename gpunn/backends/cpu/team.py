@@ -39,6 +39,9 @@ IDLE, BUSY, CLOSING = 0, 1, 2
 # A wait spins this often before it starts to offer its core, and an idle worker offers it this often
 # before it sleeps. Together they are a few hundred microseconds.
 SPINS, YIELDS = 2000, 500
+# Taking a task moves its data to another core and back, which costs more than a short wait. So the last few
+# are left to their owner, until the leader has spun this often.
+MOST_SPARED, PATIENCE = 4, 1024
 
 # What the leader has posted. Task i is `function(argument, panel, first, last, thread)`.
 BOARD = Struct(
@@ -49,6 +52,7 @@ BOARD = Struct(
     extent=types.int64,
     first_task=types.int64,
     threads=types.int64,
+    spared=types.int64,
     words=WORDS,
     results=DOUBLES,
 )
@@ -64,14 +68,15 @@ def _run_task(board: Any, task: int, thread: int) -> None:
 
 
 @helper
-def _work(board: Any, thread: int) -> None:
+def _work(board: Any, thread: int, spared: int) -> None:
+    """Do this thread's tasks, and then all but `spared` of each other thread's."""
     words, threads, done = board.words, board.threads, 0
     for turn in range(threads):
         word = words + (FIRST_RANGE + (thread + turn) % threads * SPACING)
         while True:
             span = atomic_read(word)
             first, end = span & 0xFFFFFFFF, span >> 32
-            if first >= end:
+            if end - first <= (spared if turn else 0):
                 break
             # The board is read only after a task is claimed, when the leader cannot be rewriting it.
             if atomic_replace(word, span, span + 1 if turn == 0 else span - (1 << 32)):
@@ -89,6 +94,7 @@ def share(board: Any, function: int, argument: int, panels: int, extent: int, bl
     board.blocks, board.block, board.extent = blocks, block, extent
     for first_task in range(0, panels * blocks, MAX_TASKS):
         tasks = min(MAX_TASKS, panels * blocks - first_task)
+        board.spared = min(tasks // (3 * threads) + 1, MOST_SPARED)
         board.first_task, words[FINISHED] = first_task, 0
         for thread in range(threads):
             first, end = (
@@ -96,11 +102,13 @@ def share(board: Any, function: int, argument: int, panels: int, extent: int, bl
                 (tasks * (thread + 1) + threads - 1) // threads,
             )
             atomic_write(words + (FIRST_RANGE + thread * SPACING), first | end << 32)
-        _work(board, 0)
+        _work(board, 0, board.spared)
         waited = 0
         while atomic_read(words + FINISHED) < tasks:
             waited += 1
-            if waited < 10 * SPINS:  # a task is short, and a core given away may not come back soon
+            if waited % PATIENCE == 0:
+                _work(board, 0, 0)
+            elif waited < 10 * SPINS:  # a task is short, and a core given away may not come back soon
                 pause()
             else:
                 yield_core()
@@ -132,7 +140,7 @@ def serve(address: int, thread: int) -> float:
     while True:
         span = atomic_read(words + (FIRST_RANGE + thread * SPACING))
         if span & 0xFFFFFFFF < span >> 32:
-            _work(board, thread)
+            _work(board, thread, board.spared)
             waited = 0
         elif waited < SPINS:
             pause()

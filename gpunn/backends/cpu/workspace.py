@@ -23,7 +23,7 @@ class Workspace:
     def __init__(self, layout: Layout, capacity: int) -> None:
         self.layout, self.capacity = layout, capacity
         # A, the slopes and δ of each layer in turn; the input has only A. Pages never used cost nothing.
-        sizes = [capacity * layout.strides[0]] + [capacity * s for s in layout.strides[1:] for _ in range(3)]
+        sizes = [capacity * max(layout.strides[0], 2 * layout.half_stride)] + [capacity * s for s in layout.strides[1:] for _ in range(3)]
         self._scratch_size = layout.panel * max(layout.padded[2:], default=0)  # for BP2's transposed panel
         self._memory = aligned_zeros(sum(sizes) + core_count() * self._scratch_size, layout.architecture.dtype)
         first, *rest, self._scratch = (_address(self._memory, n) for n in accumulate(sizes, initial=0))
@@ -38,7 +38,7 @@ class Workspace:
             job = job_struct().records(1)
             job["x_item"] = stored.itemsize
             rows = [
-                row | self._layer_fields(engine, row["layer"], uses_gradient) | {"job": job.ctypes.data}
+                row | self._layer_fields(engine, row["layer"], uses_gradient, row["half"]) | {"job": job.ctypes.data}
                 for row, uses_gradient in Planner(self.layout, program, engine.rule, stored).rows()
             ]
             table = operation_struct().records(len(rows) + 1)
@@ -46,7 +46,7 @@ class Workspace:
             entry = self._tables[program, stored] = table.ctypes.data, table, job
         return entry[0]
 
-    def _layer_fields(self, engine: Engine, layer: int, uses_gradient: bool) -> dict[str, int]:
+    def _layer_fields(self, engine: Engine, layer: int, uses_gradient: bool, half: int) -> dict[str, int]:
         layout, sizes = self.layout, self.layout.architecture.sizes
         fields = dict(zip(("a", "slope", "delta"), self._buffers[layer], strict=True))
         fields.update(n_out=sizes[layer], stride=layout.strides[layer])
@@ -54,6 +54,9 @@ class Workspace:
             fields.update(zip(("a_in", "slope_in", "delta_in"), self._buffers[layer - 1], strict=True))
             fields.update(n_in=sizes[layer - 1], in_stride=layout.strides[layer - 1])
             fields.update(scratch=self._scratch, scratch_size=self._scratch_size)
+        if half:  # the halves lie apart, or each core's prefetching would pull in the other's
+            fields["in_stride" if layer else "stride"] = layout.half_stride
+            fields["half_gap"] = self.capacity * layout.half_stride - half
         vectors = dict(zip(("weights", "moment1", "moment2"), (engine.parameters, *engine.moments), strict=False))
         if uses_gradient:
             vectors["gradient"] = engine.gradient
