@@ -54,7 +54,7 @@ def _prepare(build: Callable[..., Callable[[], Any]], *arguments: Any) -> bool:
         return False
     timer.timeit(1)
     calls = 1
-    while timer.timeit(calls) < 0.05:
+    while timer.timeit(calls) < 0.1:
         calls *= 2
     _timer = timer, calls
     return True
@@ -62,6 +62,8 @@ def _prepare(build: Callable[..., Callable[[], Any]], *arguments: Any) -> bool:
 
 def _time() -> float:
     timer, calls = _timer
+    if calls > 1:  # wake the threads and fill the caches, where that is a large part of the time
+        timer.timeit(calls // 2)
     return timer.timeit(calls) / calls
 
 

@@ -126,7 +126,9 @@ class BaseMLP(BaseEstimator, ABC):
         random = check_random_state(self.random_state)
         model = self._model(X, task, is_new)
         if is_new:
-            outputs = y.shape[1] if y.ndim == 2 else 1 if declared is None or len(declared) == 2 else len(declared)
+            outputs = (
+                y.shape[1] if y.ndim == 2 else 1 if declared is None or len(declared) == 2 else len(declared)
+            )
             start = glorot_parameters((X.shape[1], *model.options.hidden, outputs), self.activation, random)
             model.set_options(seed=int(random.randint(2**31)))
         problem = model.prepare(X, y, sample_weight, classes=declared, more_to_come=incremental)
@@ -147,7 +149,9 @@ class BaseMLP(BaseEstimator, ABC):
             return self
         model.train(problem, policy=EpochPolicy(self, problem, settings))
         if not (incremental or model.state.run.stopped):
-            message = f"Stochastic Optimizer: Maximum iterations ({self.max_iter}) reached before convergence."
+            message = (
+                f"Stochastic Optimizer: Maximum iterations ({self.max_iter}) reached before convergence."
+            )
             warnings.warn(message, ConvergenceWarning, stacklevel=3)
         return self
 
@@ -200,7 +204,9 @@ class BaseMLP(BaseEstimator, ABC):
             self.alpha / (1.0 if sample_weight is None else float(sample_weight.mean())),
             bool(self.shuffle),
             self.dropout,
-            outputs_averaged=y.shape[1] if y.ndim == 2 and getattr(self, "loss", "") == "squared_error" else 1,
+            outputs_averaged=y.shape[1]
+            if y.ndim == 2 and getattr(self, "loss", "") == "squared_error"
+            else 1,
         )
 
     def _optimizer_settings(self) -> Optimizer:
@@ -215,7 +221,9 @@ class BaseMLP(BaseEstimator, ABC):
         network = model.network
         self.model_, self._coefficients = model, Coefficients()
         self.n_layers_, self.n_outputs_, self.n_iter_ = len(network.sizes), network.sizes[-1], 0
-        self.out_activation_ = SKLEARN_NAMES.get(network.architecture.head.name, network.architecture.head.name)
+        self.out_activation_ = SKLEARN_NAMES.get(
+            network.architecture.head.name, network.architecture.head.name
+        )
         if is_new:
             self.t_ = 0
             # Coefficients for float64 features stay float64: rounded, they would lose a large offset.
@@ -243,7 +251,9 @@ class BaseMLP(BaseEstimator, ABC):
     def _outputs(self, X: Any) -> np.ndarray:
         # scikit-learn's checks take ten times as long as a small network, and find nothing in such an array.
         plain = type(X) is np.ndarray and X.ndim == 2 and len(X) and X.dtype in STORED_TYPES
-        if not (plain and hasattr(self, "model_") and X.shape[1] == self.n_features_in_) or hasattr(self, "feature_names_in_"):
+        if not (plain and hasattr(self, "model_") and X.shape[1] == self.n_features_in_) or hasattr(
+            self, "feature_names_in_"
+        ):
             check_is_fitted(self)
             X = validate_data(self, X, reset=False, skip_check_array=on_gpu(X), **ARRAY_CHECKS)
         self._coefficients.apply_edits(self.model_)

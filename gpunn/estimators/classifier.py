@@ -55,7 +55,9 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
         if not hasattr(self, "model_") and classes is None:
             raise ValueError("classes must be passed on the first call to partial_fit.")
         if self.class_weight == "balanced":
-            raise ValueError("partial_fit cannot see how often each class occurs; give class_weight as a dict")
+            raise ValueError(
+                "partial_fit cannot see how often each class occurs; give class_weight as a dict"
+            )
         declared = self.classes_ if classes is None else unique_labels(to_host(classes))
         if hasattr(self, "model_") and not np.array_equal(declared, self.classes_):
             raise ValueError(f"classes is {declared}, but earlier calls had {self.classes_}")
@@ -117,7 +119,9 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
         positions = {label: position for position, label in enumerate(self.classes_.tolist())}
         # A fold of a cross-validation may lack a class, so a surplus name is wrong only if another is missing.
         if self.class_weight.keys() - positions.keys() and positions.keys() - self.class_weight.keys():
-            raise ValueError(f"class_weight names {list(self.class_weight)}, but the classes are {list(positions)}")
+            raise ValueError(
+                f"class_weight names {list(self.class_weight)}, but the classes are {list(positions)}"
+            )
         return {positions[label]: weight for label, weight in self.class_weight.items() if label in positions}
 
     def _metric(self, truth: np.ndarray, outputs: np.ndarray, weights: np.ndarray | None) -> float:

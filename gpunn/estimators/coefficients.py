@@ -21,8 +21,13 @@ class Coefficients:
     def show(self, model: Model | None, dtype: np.dtype) -> dict[str, Any]:
         if model is not None and not self._as_shown:
             weights, biases = _raw_parameters(model)
-            shown = {"coefs_": [w.T.astype(dtype) for w in weights], "intercepts_": [b.astype(dtype) for b in biases]}
-            self.lists = {name: [array.copy() for array in arrays] for name, arrays in shown.items()} | self.lists
+            shown = {
+                "coefs_": [w.T.astype(dtype) for w in weights],
+                "intercepts_": [b.astype(dtype) for b in biases],
+            }
+            self.lists = {
+                name: [array.copy() for array in arrays] for name, arrays in shown.items()
+            } | self.lists
             self._as_shown = shown
         return self.lists
 
@@ -34,7 +39,9 @@ class Coefficients:
             raise ValueError("assign both coefs_ and intercepts_, or neither")
         given = Parameters.from_weights([np.transpose(c) for c in lists["coefs_"]], lists["intercepts_"])
         if tuple(given.sizes) != model.network.sizes:
-            raise ValueError(f"coefs_ has layers of {given.sizes}, but the network has {list(model.network.sizes)}")
+            raise ValueError(
+                f"coefs_ has layers of {given.sizes}, but the network has {list(model.network.sizes)}"
+            )
         _set_raw_parameters(model, given)
         self._as_shown = {name: [np.array(array) for array in arrays] for name, arrays in lists.items()}
 
@@ -53,7 +60,9 @@ def _scales(model: Model) -> tuple[Any, Any, Any, Any]:
 
 
 def _in_float64(parameters: Parameters) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    return [w.astype(np.float64) for w in parameters.weights], [b.astype(np.float64) for b in parameters.biases]
+    return [w.astype(np.float64) for w in parameters.weights], [
+        b.astype(np.float64) for b in parameters.biases
+    ]
 
 
 def _raw_parameters(model: Model) -> tuple[list[np.ndarray], list[np.ndarray]]:

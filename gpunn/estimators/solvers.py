@@ -116,12 +116,16 @@ def run_lbfgs(mlp: Any, network: Network, data: Dataset, settings: BatchSettings
     accepted = engine.read(engine.parameters).astype(np.float64)
     limits = {"maxfun": mlp.max_fun, "maxiter": mlp.max_iter, "gtol": mlp.tol}
     try:
-        result = minimize(objective, accepted.copy(), jac=True, method="L-BFGS-B", callback=accept, options=limits)
+        result = minimize(
+            objective, accepted.copy(), jac=True, method="L-BFGS-B", callback=accept, options=limits
+        )
     finally:  # never leave a line search's trial point in the network
         engine.write(engine.parameters, accepted)
     mlp.loss_ = float(result.fun) / settings.outputs_averaged
     if not math.isfinite(mlp.loss_):
         raise DivergenceError("L-BFGS met a loss that is not finite; scale the inputs and targets to about 1")
     if result.status:
-        message = f"lbfgs failed to converge after {mlp.n_iter_} iterations ({result.message}); raise max_iter"
+        message = (
+            f"lbfgs failed to converge after {mlp.n_iter_} iterations ({result.message}); raise max_iter"
+        )
         warnings.warn(message, ConvergenceWarning, stacklevel=2)

@@ -63,7 +63,7 @@ def _over_array(
 ) -> float:
     arguments, mode = on_stack(view(0, WORDS), 4), flush_denormals()
     arguments[0], arguments[1], arguments[2], arguments[3] = data_of(source), data_of(target), ending, block
-    run_tasks(team, share, kernel, address_in(arguments), 1, count, block)
+    run_tasks(team, share, kernel, address_in(arguments), 1, 0, count, block)
     restore_mode(mode)
     return 0.0
 

@@ -9,7 +9,7 @@ import numpy as np
 from numba import types
 
 from gpunn.backends.cpu.compiler import helper
-from gpunn.backends.cpu.layout import input_range
+from gpunn.backends.cpu.layout import half_range
 from gpunn.backends.cpu.machine import CACHE_LINE, VECTOR_BYTES
 from gpunn.backends.cpu.memory import Pointer, address_in, call, on_stack, prefetch, view
 from gpunn.backends.cpu.vectors import (
@@ -52,7 +52,7 @@ def _read(source: Any, shift: Any, factor: Any, column: int, count: int, like: A
 def gather(op: Any, panel: int, first: int, last: int, thread: int) -> float:
     job, units, shift, factor = op.job, op.n_out, op.job.shift, op.job.factor
     width, like = lanes(op.a), filled(op.a, 0)
-    start, stop = input_range(op, panel, units)
+    start, stop = half_range(op, panel, units)
     whole = stop & -width
     for row in range(first, last):
         source, a = job.x + _data_row(job, row) * units, op.a + (row * op.stride + panel * op.half_gap)

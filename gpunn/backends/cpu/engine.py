@@ -79,7 +79,9 @@ class CpuEngine(Engine):
         else:
             return out
         shift, factor = (id(scaling.shift), id(scaling.factor)) if scaling else (0, 0)
-        if self._run(program, steps, rows, 0, x, shift, factor, id(out), 0, 0, 0, 0) != 0:  # the first layer's alarm
+        if (
+            self._run(program, steps, rows, 0, x, shift, factor, id(out), 0, 0, 0, 0) != 0
+        ):  # the first layer's alarm
             self.backend.refuse_non_finite(x, x.dtype if scaling else dtype)
         return out
 

@@ -10,11 +10,22 @@ import numpy as np
 
 from gpunn.backends.cpu.compiler import helper
 from gpunn.backends.cpu.data_kernels import prefetch_columns
-from gpunn.backends.cpu.layout import input_range, panel_columns
+from gpunn.backends.cpu.layout import half_range, panel_columns
 from gpunn.backends.cpu.machine import TILE_ROWS, TILE_VECTORS, VECTOR_BYTES
 from gpunn.backends.cpu.memory import call, on_stack
 from gpunn.backends.cpu.product import transpose_square
-from gpunn.backends.cpu.vectors import convert, dropout_mask, filled, keep_first, lanes, larger_magnitude, largest_magnitude_of, load, store, sum_of
+from gpunn.backends.cpu.vectors import (
+    convert,
+    dropout_mask,
+    filled,
+    keep_first,
+    lanes,
+    larger_magnitude,
+    largest_magnitude_of,
+    load,
+    store,
+    sum_of,
+)
 from gpunn.backends.operations import Kind
 
 ACCUMULATE, UPDATE = int(Kind.ACCUMULATE), int(Kind.UPDATE)
@@ -58,14 +69,19 @@ def forward(op: Any, task_panel: int, first: int, last: int, thread: int) -> flo
     """
     job, n_in, stride = op.job, op.n_in, op.stride
     half, panel = _half_and_panel(op, task_panel)
-    (column, width), (start, stop) = panel_columns(op.a, op.n_out, panel), input_range(op, half, n_in)
+    (column, width), (start, stop) = panel_columns(op.a, op.n_out, panel), half_range(op, half, n_in)
     w, largest = op.weights + column * (n_in + 1), filled(op.a, 0)
-    # The second half's sums wait where δ will be.
-    result, biases = (op.delta, _zeros(on_stack(w, WIDEST_PANEL))) if half else (op.a, w + n_in * width)
+    result, biases = (op.spare, _zeros(on_stack(w, WIDEST_PANEL))) if half else (op.a, w + n_in * width)
     in_place = job.in_place and op.layer == 1
-    inputs, in_stride = (job.x + job.step.start * n_in, n_in) if in_place else (op.a_in + half * op.half_gap, op.in_stride)
+    inputs, in_stride = (
+        (job.x + job.step.start * n_in, n_in) if in_place else (op.a_in + half * op.half_gap, op.in_stride)
+    )
     for row in range(first, last, STRIP_ROWS):
-        rows, z, a_in = min(STRIP_ROWS, last - row), result + (row * stride + column), inputs + (row * in_stride + start)
+        rows, z, a_in = (
+            min(STRIP_ROWS, last - row),
+            result + (row * stride + column),
+            inputs + (row * in_stride + start),
+        )
         call(op.multiply, (z, stride, biases, a_in, in_stride, w + start * width, rows, stop - start, width))
         for i in range(rows * op.option):
             for j in range(0, width, lanes(z)):
@@ -75,9 +91,9 @@ def forward(op: Any, task_panel: int, first: int, last: int, thread: int) -> flo
     return largest_magnitude_of(largest) * 0.0
 
 
-def join_halves(op: Any, panel: int, first: int, last: int, thread: int) -> float:
-    """Finish `forward` for a layer that is cut in two."""
-    a, second, width = op.a, op.delta, (op.n_out + lanes(op.a) - 1) & -lanes(op.a)
+def finish_forward(op: Any, panel: int, first: int, last: int, thread: int) -> float:
+    """Join the halves of `forward`."""
+    a, second, width = op.a, op.spare, (op.n_out + lanes(op.a) - 1) & -lanes(op.a)
     for at in range(first * op.stride, last * op.stride, lanes(a)):
         store(a + at, load(a + at) + load(second + at))
     if op.ending:
@@ -85,28 +101,44 @@ def join_halves(op: Any, panel: int, first: int, last: int, thread: int) -> floa
     return 0.0
 
 
-def propagate(op: Any, panel: int, first: int, last: int, thread: int) -> float:
+@helper
+def _apply_slopes(op: Any, row: int, rows: int, column: int, width: int) -> None:
+    delta, second, slope, is_halved = op.delta_in, op.spare, op.slope_in, op.half != 0
+    for i in range(row, row + rows):
+        for j in range(column, column + width, lanes(delta)):
+            at = i * op.in_stride + j
+            total = load(delta + at) + load(second + at) if is_halved else load(delta + at)
+            # δ must be 0 in the padding, so that the weights there stay 0.
+            store(delta + at, keep_first(total * load(slope + at), op.n_in - j, 0))
+
+
+def propagate(op: Any, task_panel: int, first: int, last: int, thread: int) -> float:
     """BP2 for these rows and this panel of the layer's inputs."""
     n_in, n_out, stride = op.n_in, op.n_out, op.in_stride
-    column, width = panel_columns(op.a, n_in, panel)
+    half, panel = _half_and_panel(op, task_panel)
+    (column, width), (start, stop) = panel_columns(op.a, n_in, panel), half_range(op, half, n_out)
     w, zeros = op.scratch + thread * op.scratch_size, _zeros(on_stack(op.a, WIDEST_PANEL))
-    for out_panel in range((n_out - 1) // (TILE_VECTORS * lanes(w)) + 1):
-        out_column, out_width = panel_columns(w, n_out, out_panel)
-        source = op.weights + (out_column * (n_in + 1) + column * out_width)
+    for j in range(start, stop, lanes(w)):
+        out_column, out_width = panel_columns(w, n_out, j // (TILE_VECTORS * lanes(w)))
+        source = op.weights + (out_column * n_in + j + column * out_width)
         for i in range(0, width, lanes(w)):
-            for j in range(0, out_width, lanes(w)):
-                transpose_square(
-                    w + ((out_column + j) * width + i), width, source + (i * out_width + j), out_width
-                )
+            transpose_square(w + ((j - start) * width + i), width, source + i * out_width, out_width)
+    result = (op.spare if half else op.delta_in) + column
     for row in range(first, last, STRIP_ROWS):
-        rows = min(STRIP_ROWS, last - row)
-        result, slope = op.delta_in + (row * stride + column), op.slope_in + (row * stride + column)
-        delta = op.delta + row * op.stride
-        call(op.multiply, (result, stride, zeros, delta, op.stride, w, rows, n_out, width))
-        for i in range(rows):
-            for j in range(0, width, lanes(w)):
-                at = i * stride + j  # δ must be 0 in the padding, so that the weights there stay 0
-                store(result + at, keep_first(load(result + at) * load(slope + at), n_in - column - j, 0))
+        rows, delta = min(STRIP_ROWS, last - row), op.delta + (row * op.stride + start)
+        call(
+            op.multiply,
+            (result + row * stride, stride, zeros, delta, op.stride, w, rows, stop - start, width),
+        )
+        if not op.half:
+            _apply_slopes(op, row, rows, column, width)
+    return 0.0
+
+
+def finish_propagate(op: Any, panel: int, first: int, last: int, thread: int) -> float:
+    """Join the halves of `propagate`."""
+    column, width = panel_columns(op.a, op.n_in, panel)
+    _apply_slopes(op, first, last - first, column, width)
     return 0.0
 
 
@@ -126,7 +158,7 @@ def gradient(op: Any, task_panel: int, first: int, last: int, thread: int) -> fl
     """
     job, n_in, step = op.job, op.n_in, op.job.step
     half, panel = _half_and_panel(op, task_panel)
-    (column, width), (start, stop) = panel_columns(op.a, op.n_out, panel), input_range(op, half, n_in + 1)
+    (column, width), (start, stop) = panel_columns(op.a, op.n_out, panel), half_range(op, half, n_in + 1)
     first, last, base = start + first, min(start + last, stop), column * (n_in + 1)
     w, other = op.weights + base, (op.gradient if op.gradient else op.moment1) + base
     delta, scalars, squares = op.delta + column, on_stack(w, 8), 0.0
@@ -155,7 +187,10 @@ def gradient(op: Any, task_panel: int, first: int, last: int, thread: int) -> fl
 def _descend(op: Any, at: int, count: int, decay: float) -> None:
     scalars = on_stack(op.a, 8)
     _fill_scalars(op, scalars, 0.0, decay)
-    call(op.ending, (op.weights + at, op.gradient + at, op.moment1 + at, op.moment2 + at, scalars, 1, count, count))
+    call(
+        op.ending,
+        (op.weights + at, op.gradient + at, op.moment1 + at, op.moment2 + at, scalars, 1, count, count),
+    )
 
 
 def update(op: Any, panel: int, first: int, last: int, thread: int) -> float:

@@ -31,9 +31,9 @@ def panel_columns(like: Any, units: int, panel: int) -> tuple[int, int]:
 
 
 @helper
-def input_range(op: Any, half: int, n_in: int) -> tuple[int, int]:
-    """The inputs of half 0 or half 1 of a layer; all of them if it is not cut in two."""
-    return half * op.half, op.half if op.half and not half else n_in
+def half_range(op: Any, half: int, count: int) -> tuple[int, int]:
+    """Half 0 or half 1 of `count` units; all of them if the operation is not cut in two."""
+    return half * op.half, op.half if op.half and not half else count
 
 
 class Layout:

@@ -11,7 +11,7 @@ from gpunn import math
 from gpunn.backends.cpu import data_kernels, layer_kernels
 from gpunn.backends.cpu.compiler import address_of
 from gpunn.backends.cpu.endings import Ending, ending_address
-from gpunn.backends.cpu.layout import Layout
+from gpunn.backends.cpu.layout import Layout, round_up
 from gpunn.backends.cpu.machine import TILE_ROWS
 from gpunn.backends.cpu.memory import Pointer
 from gpunn.backends.cpu.product import multiply_address, multiply_transposed_address
@@ -21,11 +21,12 @@ from gpunn.backends.operations import Kind, Operation, Program
 from gpunn.expression import record
 from gpunn.formulas.updates import Rule
 
-JOIN = -1  # not an operation of its own, but the end of a FORWARD that is cut in two
+FINISH_FORWARD, FINISH_PROPAGATE = -1, -2  # these join the halves of an operation that is cut in two
 KERNELS = {
     Kind.GATHER: data_kernels.gather,
     Kind.FORWARD: layer_kernels.forward,
-    JOIN: layer_kernels.join_halves,
+    FINISH_FORWARD: layer_kernels.finish_forward,
+    FINISH_PROPAGATE: layer_kernels.finish_propagate,
     Kind.OUTPUT: data_kernels.output,
     Kind.OUTPUT_ERROR: data_kernels.output_error,
     Kind.PROPAGATE: layer_kernels.propagate,
@@ -35,14 +36,16 @@ KERNELS = {
     Kind.UPDATE: layer_kernels.update,
 }
 # What one element costs, in multiply-adds of a product.
-COPY_COST, FORMULA_COST = 16, 24
+LOAD_COST, COPY_COST, FORMULA_COST = 8, 16, 24
 # A task of BP2 transposes its weights first, which so many rows repay.
 TRANSPOSITION_ROWS = 256
 # Threads that share one panel pass its weights back and forth in every step, which so many rows repay.
 PANEL_SHARING_ROWS = 96
 # The arrays are W, the new gradient and the gradient buffer. `add` is 1 to accumulate.
 KEEP_GRADIENT = Ending(
-    record(lambda w, g, old, l2, add: g + l2 * w + math.where(add > 0, old, 0), 5), (0, 1, 2, None, None), (2,)
+    record(lambda w, g, old, l2, add: g + l2 * w + math.where(add > 0, old, 0), 5),
+    (0, 1, 2, None, None),
+    (2,),
 )
 
 
@@ -71,7 +74,6 @@ class Planner:
         self.architecture = layout.architecture
         self.reals = Pointer(numba.from_dtype(self.architecture.dtype))
         self.learns = program.has(Kind.GRADIENT) or program.has(Kind.ACCUMULATE)
-        self.half = layout.half if self.learns else 0
 
     def rows(self) -> Iterator[tuple[dict[str, int], bool]]:
         """Each row's fields that do not depend on buffers, and whether it uses the gradient buffer."""
@@ -82,11 +84,18 @@ class Planner:
             fused = kind == Kind.GRADIENT and pending[:1] == [Operation(Kind.UPDATE, layer)]
             if fused:
                 pending.pop(0)
-            row = {"kind": kind, "layer": layer, "kernel": kernels[kind], "option": self._option(kind, layer, previous)}
+            row = {
+                "kind": kind,
+                "layer": layer,
+                "kernel": kernels[kind],
+                "option": self._option(kind, layer, previous),
+            }
             row |= self._formulas(kind, layer, fused) | self._work(kind, layer)
-            if kind == Kind.FORWARD and row["half"]:
+            if row["half"] and (
+                finish := {Kind.FORWARD: FINISH_FORWARD, Kind.PROPAGATE: FINISH_PROPAGATE}.get(kind)
+            ):
                 yield row | {"ending": 0}, False
-                row |= {"kernel": kernels[JOIN]} | self._work(JOIN, layer)
+                row |= {"kernel": kernels[finish]} | {"base_cost": 0} | self._work(finish, layer)
             yield row, kind >= Kind.GRADIENT and not fused
             previous = kind
 
@@ -113,27 +122,49 @@ class Planner:
                 ending = Ending(head.cost_and_error, (0, 1), (2, 1))
             case Kind.UPDATE:
                 ending = _update_ending(self.rule, False)
-        return {"multiply": multiply_address(self.reals), "ending": ending_address(ending, self.reals) if ending else 0}
+        return {
+            "multiply": multiply_address(self.reals),
+            "ending": ending_address(ending, self.reals) if ending else 0,
+        }
+
+    def cut(self, kind: int, layer: int) -> int:
+        """Where an operation's sums are cut in two, or 0. Each half of the threads takes one part.
+
+        BP2 is cut by the layer's outputs, as the other operations are shared, so weights stay on their core.
+        """
+        if kind in (Kind.PROPAGATE, FINISH_PROPAGATE):
+            return round_up(self.architecture.sizes[layer] // 2, self.layout.lanes) * (
+                self.layout.panels(layer) > 1
+            )
+        reads_inputs = kind in (Kind.GATHER, Kind.FORWARD, Kind.GRADIENT, Kind.ACCUMULATE) and layer <= 1
+        return self.layout.half if reads_inputs and self.learns else 0
 
     def _work(self, kind: int, layer: int) -> dict[str, int]:
-        layout, sizes = self.layout, self.architecture.sizes
-        half = self.half if layer <= 1 and kind in (Kind.GATHER, Kind.FORWARD, Kind.GRADIENT, Kind.ACCUMULATE) else 0
-        halves, side = 2 if half else 1, layer - 1 if kind == Kind.PROPAGATE else layer
-        width, depth = layout.padded[side] // layout.panels(side), half or sizes[layer - 1]
-        work = {"half": half, "panels": halves, "extent": 0, "least_block": 4 * TILE_ROWS, "least_rows": 0}
+        layout, sizes, half = self.layout, self.architecture.sizes, self.cut(kind, layer)
+        halves = 2 if half and kind != FINISH_PROPAGATE else 1
+        work = {"half": half, "panels": halves, "shortfall": 0, "least_block": 4 * TILE_ROWS, "least_rows": 0}
         if kind == Kind.GATHER:
             return work | {"cost": (half or layout.padded[0]) * COPY_COST}
-        if kind == JOIN:
-            return work | {"cost": layout.padded[layer] * 2 * FORMULA_COST}
-        if kind in (Kind.OUTPUT, Kind.OUTPUT_ERROR):
+        if kind in (FINISH_FORWARD, Kind.OUTPUT, Kind.OUTPUT_ERROR):
             return work | {"cost": layout.padded[layer] * 4 * FORMULA_COST}
         if kind == Kind.CLIP:
             return work | {"extent": layout.offsets[-1] // layout.lanes, "cost": layout.lanes * COPY_COST}
+        side = layer - 1 if kind in (Kind.PROPAGATE, FINISH_PROPAGATE) else layer
+        width = layout.padded[side] // layout.panels(side)
         work["panels"] *= layout.panels(side)
+        work["shortfall"] = (
+            -layout.padded[side] % layout.panel * 64 // layout.panel * (halves == 1 < work["panels"])
+        )
         work["least_rows"] = PANEL_SHARING_ROWS if self.learns and work["panels"] == 1 else 0
-        if kind == Kind.FORWARD:
-            return work | {"cost": width * (depth + COPY_COST)}
-        if kind == Kind.PROPAGATE:
-            return work | {"cost": width * (sizes[layer] + COPY_COST), "least_block": TRANSPOSITION_ROWS}
+        if kind == FINISH_PROPAGATE:
+            return work | {"cost": width * FORMULA_COST}
+        if kind in (Kind.FORWARD, Kind.PROPAGATE):
+            depth = half or sizes[layer if kind == Kind.PROPAGATE else layer - 1]
+            work["least_block"] = TRANSPOSITION_ROWS if kind == Kind.PROPAGATE else work["least_block"]
+            return work | {"cost": width * (depth + COPY_COST), "base_cost": width * depth * LOAD_COST}
         extent = max(half, sizes[layer - 1] + 1 - half)
-        return work | {"extent": extent, "cost": width * FORMULA_COST, "cost_per_row": width * (kind != Kind.UPDATE)}
+        return work | {
+            "extent": extent,
+            "cost": width * FORMULA_COST,
+            "cost_per_row": width * (kind != Kind.UPDATE),
+        }

@@ -32,7 +32,12 @@ def _at(builder: Any, matrix: Any, stride: Any, row: Any, column: int = 0) -> An
 
 
 def _emit_sums(
-    builder: Any, start: list[list[Any]], a_column: Callable[[Any], list[Any]], b: Any, b_stride: Any, depth: Any
+    builder: Any,
+    start: list[list[Any]],
+    a_column: Callable[[Any], list[Any]],
+    b: Any,
+    b_stride: Any,
+    depth: Any,
 ) -> list[list[Any]]:
     """The loop of one tile. `start` has a register for each row and vector; `a_column(k)` points into A."""
     kind = start[0][0].type
@@ -40,13 +45,17 @@ def _emit_sums(
     builder.branch(loop)
     builder.position_at_end(loop)
     k, so_far = builder.phi(I64), [[builder.phi(kind) for _ in row] for row in start]
-    b_row = [emit_load(builder, _at(builder, b, b_stride, k, j * kind.count), kind) for j in range(len(start[0]))]
+    b_row = [
+        emit_load(builder, _at(builder, b, b_stride, k, j * kind.count), kind) for j in range(len(start[0]))
+    ]
     sums, name = [], f"llvm.fmuladd.{type_suffix(kind)}"
     for pointer, row in zip(a_column(k), so_far, strict=True):
         factor = broadcast(builder, builder.load(pointer), kind.count)
         sums.append([call_llvm(builder, name, kind, factor, *pair) for pair in zip(b_row, row, strict=True)])
     next_k = builder.add(k, I64(1))
-    for phi, first, then in zip(chain([k], *so_far), chain([I64(0)], *start), chain([next_k], *sums), strict=True):
+    for phi, first, then in zip(
+        chain([k], *so_far), chain([I64(0)], *start), chain([next_k], *sums), strict=True
+    ):
         phi.add_incoming(first, before)
         phi.add_incoming(then, loop)
     _forbid_unrolling(builder.module, builder.cbranch(builder.icmp_signed("<", next_k, depth), loop, after))
@@ -61,7 +70,9 @@ def _forbid_unrolling(module: Any, branch: Any) -> None:
     branch.set_metadata("llvm.loop", loop)
 
 
-def _emit_shapes(builder: Any, rows: Any, vectors: Any, narrow_rows: int, tile: Callable[[int, int], None]) -> None:
+def _emit_shapes(
+    builder: Any, rows: Any, vectors: Any, narrow_rows: int, tile: Callable[[int, int], None]
+) -> None:
     """Branch to the code for a tile of this shape."""
     end = builder.append_basic_block()
     switch = builder.switch(builder.add(builder.mul(rows, I64(TILE_VECTORS)), vectors), end)
@@ -89,7 +100,10 @@ def _tile(_: Any, rows: Any, vectors: Any, operands: Any) -> Any:
 
         def tile(height: int, width: int) -> None:
             def places(matrix: Any, stride: Any) -> list[list[Any]]:
-                return [[_at(builder, matrix, stride, i, j * kind.count) for j in range(width)] for i in range(height)]
+                return [
+                    [_at(builder, matrix, stride, i, j * kind.count) for j in range(width)]
+                    for i in range(height)
+                ]
 
             def a_column(k: Any) -> list[Any]:
                 if height > 1 and width > 1:  # the next tile's rows arrive meanwhile
@@ -97,7 +111,9 @@ def _tile(_: Any, rows: Any, vectors: Any, operands: Any) -> Any:
                 return [builder.gep(row, [k]) for row in a_rows[:-1]]
 
             a_rows = [_at(builder, a, a_stride, i) for i in range(height + 1)]
-            first = [[emit_load(builder, place, kind) for place in row] for row in places(start, start_stride)]
+            first = [
+                [emit_load(builder, place, kind) for place in row] for row in places(start, start_stride)
+            ]
             sums = _emit_sums(builder, first, a_column, b, I64(width * kind.count), depth)
             for place, value in zip(chain(*places(c, c_stride)), chain(*sums), strict=True):
                 emit_store(builder, place, value)
@@ -142,6 +158,9 @@ def _transposed_tile(_: Any, key: Any, rows: Any, vectors: Any, operands: Any) -
 
         def tile(height: int, width: int) -> None:
             def a_column(k: Any) -> list[Any]:
+                emit_prefetch(
+                    builder, _at(builder, a, a_stride, k, kind.count + height), 2
+                )  # for later tiles
                 return [_at(builder, a, a_stride, k, i) for i in range(height)]
 
             sums = _emit_sums(builder, [[constant(kind, 0)] * width] * height, a_column, b, b_stride, depth)
@@ -166,7 +185,10 @@ def multiply_transposed_address(ending: Ending, reals: Pointer) -> int:
     ) -> float:  # fmt: skip
         vectors, row = width // lanes(a), 0
         while row < rows:
-            height, at = _height(rows - row, NARROW_ROWS if vectors <= NARROW_VECTORS else TILE_ROWS), row * width
+            height, at = (
+                _height(rows - row, NARROW_ROWS if vectors <= NARROW_VECTORS else TILE_ROWS),
+                row * width,
+            )
             operands = (p0 + at, p2 + at, p3 + at, scalars, a + row, a_stride, b, b_stride, depth)
             _transposed_tile(key, height, vectors, operands)
             row += height

@@ -28,7 +28,9 @@ def replay(
         step = data_of(steps) + index * STEP_BYTES
         job.step, job.gradient_squares = view(step, STEP_STRUCT), 0.0
         after = view(step + STEP_BYTES, STEP_STRUCT)
-        job.next_rows = after.rows if index + 1 < count and after.start == job.step.start + job.step.rows else 0
+        job.next_rows = (
+            after.rows if index + 1 < count and after.start == job.step.start + job.step.rows else 0
+        )
         rows, loss, address = job.step.rows, 0.0, table + OPERATION_BYTES * job.in_place
         while view(address, OPERATION).kernel:
             op = view(address, OPERATION)
@@ -39,9 +41,16 @@ def replay(
                 blocks = (cost // TASK_COST + 1 + (op.panels & 1)) & ~(op.panels & 1)
                 blocks = min(blocks, max(extent // op.least_block, 1 + (op.panels & 1)))
                 block = ((extent - 1) // (blocks * TILE_ROWS) + 1) * TILE_ROWS
-            worth_sharing = cost * op.panels >= 2 * LEAST_TASK_COST and rows >= op.least_rows
+            worth_sharing = (cost + op.base_cost) * op.panels >= 2 * LEAST_TASK_COST and rows >= op.least_rows
             result = run_tasks(
-                team if worth_sharing else 0, share, op.kernel, address, op.panels, extent, block
+                team if worth_sharing else 0,
+                share,
+                op.kernel,
+                address,
+                op.panels,
+                op.shortfall,
+                extent,
+                block,
             )
             if op.kind == CLIP:
                 job.gradient_squares = result

@@ -44,12 +44,14 @@ def operation_struct(real: Any = types.float32, stored: Any = types.float32) -> 
         job=job_struct(real, stored),
         # The work is `panels` times `extent` (0: the step's rows), cut into tasks along the extent.
         panels=whole,
+        shortfall=whole,  # how much narrower the last panel is, in 64ths of a panel
         extent=whole,
         cost=whole,  # of one unit of the extent in one panel, in multiply-adds
         cost_per_row=whole,  # added to that for each of the step's rows
+        base_cost=whole,  # of one panel, however short the extent
         least_block=whole,
         least_rows=whole,  # with fewer in the step, one thread does it all
-        half=whole,  # where the first layer's inputs are cut in two (see `Layout`), or 0
+        half=whole,  # where its sums are cut in two (see `Planner.cut`), or 0
         half_gap=whole,  # added to the place in A_0 of every input from there on
         # The layer. Rows of its input side lie `in_stride` apart, and of its output side `stride`.
         layer=whole,
@@ -72,6 +74,7 @@ def operation_struct(real: Any = types.float32, stored: Any = types.float32) -> 
         # GATHER: it may be skipped. FORWARD: report a Z that is not finite. OUTPUT and OUTPUT_ERROR: Z must
         # first become log-probabilities.
         option=whole,
+        spare=reals,  # where the second half's sums wait
         scratch=reals,  # `scratch_size` elements for each thread
         scratch_size=whole,
     )

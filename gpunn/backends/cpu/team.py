@@ -86,7 +86,9 @@ def _work(board: Any, thread: int, spared: int) -> None:
         atomic_add(words + FINISHED, done)
 
 
-def share(board: Any, function: int, argument: int, panels: int, extent: int, block: int) -> float:
+def share(
+    board: Any, function: int, argument: int, panels: int, shortfall: int, extent: int, block: int
+) -> float:
     """Run `function` on each panel's blocks of `range(extent)`, and return the sum of what it returns."""
     blocks, total = (extent + block - 1) // block, 0.0
     words, threads = board.words, board.threads
@@ -96,12 +98,12 @@ def share(board: Any, function: int, argument: int, panels: int, extent: int, bl
         tasks = min(MAX_TASKS, panels * blocks - first_task)
         board.spared = min(tasks // (3 * threads) + 1, MOST_SPARED)
         board.first_task, words[FINISHED] = first_task, 0
+        # Shares are equal in work, given that the last panel is narrower by `shortfall` 64ths.
+        work, first = 64 * tasks - (blocks * shortfall if tasks == panels * blocks else 0), 0
         for thread in range(threads):
-            first, end = (
-                (tasks * thread + threads - 1) // threads,
-                (tasks * (thread + 1) + threads - 1) // threads,
-            )
+            end = tasks if thread + 1 == threads else (work * (thread + 1) // threads + 32) >> 6
             atomic_write(words + (FIRST_RANGE + thread * SPACING), first | end << 32)
+            first = end
         _work(board, 0, board.spared)
         waited = 0
         while atomic_read(words + FINISHED) < tasks:
@@ -119,11 +121,11 @@ def share(board: Any, function: int, argument: int, panels: int, extent: int, bl
 
 @helper
 def run_tasks(
-    team: int, share: int, function: int, argument: int, panels: int, extent: int, block: int
+    team: int, share: int, function: int, argument: int, panels: int, shortfall: int, extent: int, block: int
 ) -> float:
     """As `share`, whose address that is; but in this thread alone if `team` is 0 or there is one task."""
     if team and (panels > 1 or extent > block):
-        return call(share, (team, function, argument, panels, extent, block))
+        return call(share, (team, function, argument, panels, shortfall, extent, block))
     total = 0.0
     for panel in range(panels):
         first = 0
@@ -241,7 +243,7 @@ class Team:
 @cache
 def compile_team() -> tuple[int, Any]:
     """The address of `share`, and `serve` as a Python call."""
-    return address_of(share, BOARD, *[types.int64] * 5), entry_point(serve)
+    return address_of(share, BOARD, *[types.int64] * 6), entry_point(serve)
 
 
 TEAM = Team()

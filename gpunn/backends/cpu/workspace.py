@@ -23,10 +23,17 @@ class Workspace:
     def __init__(self, layout: Layout, capacity: int) -> None:
         self.layout, self.capacity = layout, capacity
         # A, the slopes and δ of each layer in turn; the input has only A. Pages never used cost nothing.
-        sizes = [capacity * max(layout.strides[0], 2 * layout.half_stride)] + [capacity * s for s in layout.strides[1:] for _ in range(3)]
+        sizes = [capacity * max(layout.strides[0], 2 * layout.half_stride)] + [
+            capacity * s for s in layout.strides[1:] for _ in range(3)
+        ]
+        sizes.append(capacity * max(layout.strides[1:]))
         self._scratch_size = layout.panel * max(layout.padded[2:], default=0)  # for BP2's transposed panel
-        self._memory = aligned_zeros(sum(sizes) + core_count() * self._scratch_size, layout.architecture.dtype)
-        first, *rest, self._scratch = (_address(self._memory, n) for n in accumulate(sizes, initial=0))
+        self._memory = aligned_zeros(
+            sum(sizes) + core_count() * self._scratch_size, layout.architecture.dtype
+        )
+        first, *rest, self._spare, self._scratch = (
+            _address(self._memory, n) for n in accumulate(sizes, initial=0)
+        )
         self._buffers = [(first, 0, 0), *zip(rest[::3], rest[1::3], rest[2::3], strict=True)]
         # The address of each table, and the arrays that must live as long as it is used.
         self._tables: dict[tuple[Program, np.dtype], tuple[int, np.ndarray, np.ndarray]] = {}
@@ -38,7 +45,9 @@ class Workspace:
             job = job_struct().records(1)
             job["x_item"] = stored.itemsize
             rows = [
-                row | self._layer_fields(engine, row["layer"], uses_gradient, row["half"]) | {"job": job.ctypes.data}
+                row
+                | self._layer_fields(engine, row["layer"], uses_gradient, row["half"])
+                | {"job": job.ctypes.data}
                 for row, uses_gradient in Planner(self.layout, program, engine.rule, stored).rows()
             ]
             table = operation_struct().records(len(rows) + 1)
@@ -53,11 +62,13 @@ class Workspace:
         if layer:
             fields.update(zip(("a_in", "slope_in", "delta_in"), self._buffers[layer - 1], strict=True))
             fields.update(n_in=sizes[layer - 1], in_stride=layout.strides[layer - 1])
-            fields.update(scratch=self._scratch, scratch_size=self._scratch_size)
-        if half:  # the halves lie apart, or each core's prefetching would pull in the other's
+            fields.update(spare=self._spare, scratch=self._scratch, scratch_size=self._scratch_size)
+        if half and layer <= 1:  # the halves lie apart, or each core's prefetching would pull in the other's
             fields["in_stride" if layer else "stride"] = layout.half_stride
             fields["half_gap"] = self.capacity * layout.half_stride - half
-        vectors = dict(zip(("weights", "moment1", "moment2"), (engine.parameters, *engine.moments), strict=False))
+        vectors = dict(
+            zip(("weights", "moment1", "moment2"), (engine.parameters, *engine.moments), strict=False)
+        )
         if uses_gradient:
             vectors["gradient"] = engine.gradient
         return fields | {name: _address(v, layout.offsets[max(layer, 1) - 1]) for name, v in vectors.items()}
