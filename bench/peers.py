@@ -74,7 +74,7 @@ class Arena:
         self._processes: dict[str, ProcessPoolExecutor] = {}
 
     def race(self, entries: dict[str, tuple[Any, ...]]) -> dict[str, float]:
-        """Seconds a call. An entry is a function and its arguments; it checks a result and returns the call."""
+        """Seconds a call. An entry is a function, which checks and returns the call, and its arguments."""
         ready = [
             name for name, entry in entries.items() if self._process(name).submit(_prepare, *entry).result()
         ]

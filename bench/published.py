@@ -56,7 +56,8 @@ def reproduce_nielsen(folder: Path, device: str) -> bool:
     for hidden, loss, rate, l2, epochs, scored_on, published in NIELSEN:
         members = gpunn.sweep(
             X[:50_000], y[:50_000], [784, hidden, 10], seed=SEEDS, l2=l2, optimizer=gpunn.SGD(rate),
-            epochs=epochs, batch_size=10, validation=held_out[scored_on], loss=loss, init="normal", device=device,
+            epochs=epochs, batch_size=10, validation=held_out[scored_on],
+            loss=loss, init="normal", device=device,
         )  # fmt: skip
         peaks = [100 * max(member.history.val_accuracy) for member in members]
         print(

@@ -12,16 +12,27 @@ from gpunn.gradient_check import check_gradients
 from gpunn.loading import load
 from gpunn.network import History, Network
 from gpunn.optimizers import SGD, Adam
-from gpunn.tuning.sweep import sweep
 from gpunn.version import __version__
 
 if TYPE_CHECKING:
     from gpunn.data.files import read_table
+    from gpunn.estimators import MLPClassifier as MLPClassifier
+    from gpunn.estimators import MLPRegressor as MLPRegressor
     from gpunn.model.model import Model
+    from gpunn.tuning.study import study_batch_sizes
+    from gpunn.tuning.sweep import sweep
 
 # Imported on first use, so that programs which need only `Network` start sooner.
-_LAZY = {"Model": "gpunn.model.model", "read_table": "gpunn.data.files"}
+_LAZY = {
+    "MLPClassifier": "gpunn.estimators",
+    "MLPRegressor": "gpunn.estimators",
+    "Model": "gpunn.model.model",
+    "read_table": "gpunn.data.files",
+    "study_batch_sizes": "gpunn.tuning.study",
+    "sweep": "gpunn.tuning.sweep",
+}
 
+# The estimators are left out, so that `import *` works without scikit-learn.
 __all__ = [
     "SGD",
     "Activation",
@@ -39,6 +50,7 @@ __all__ = [
     "read_table",
     "sigmoid",
     "sigmoid_prime",
+    "study_batch_sizes",
     "sweep",
 ]
 

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import sys
+import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,7 +27,7 @@ class Ranks:
         except (ImportError, RuntimeError) as error:
             raise ValueError(
                 f"distributed training needs mpi4py and an MPI library ({error}); "
-                'install them with `pip install ".[mpi]"` in the gpunn checkout'
+                "run `pip install mpi4py`, and `pip install mpich` if the machine has no MPI"
             ) from error
         from threadpoolctl import threadpool_info, threadpool_limits
 
@@ -95,10 +96,12 @@ class Ranks:
                     "whole data, the same seed and options, and the same kind of device"
                 )
 
-    def abort(self, error: BaseException) -> NoReturn:
+    def abort(self, cause: BaseException | str) -> NoReturn:
         """End the whole job, because the other ranks would wait for this one for ever."""
-        print(f"gpunn: rank {self.rank} failed: {type(error).__name__}: {error}", file=sys.stderr, flush=True)
-        self._world.Abort(130 if isinstance(error, KeyboardInterrupt) else 1)
+        message = cause if isinstance(cause, str) else f"{type(cause).__name__}: {cause}"
+        print(f"gpunn: rank {self.rank} failed: {message}", file=sys.stderr, flush=True)
+        time.sleep(0.2)  # mpiexec drops output that it has not yet passed on
+        self._world.Abort(130 if isinstance(cause, KeyboardInterrupt) else 1)
 
 
 @cache
@@ -107,9 +110,16 @@ def join() -> Ranks:
     return Ranks()
 
 
+def abort_if_joined(message: str) -> None:
+    """For a program that handles an error itself and is about to exit."""
+    if join.cache_info().currsize and join().size > 1:
+        join().abort(message)
+
+
 @contextmanager
-def failing_together(ranks: Ranks | None) -> Iterator[None]:
+def failing_together(distributed: bool) -> Iterator[None]:
     """End the job if the block fails. Divergence happens on every rank at once, so it is only raised."""
+    ranks = join() if distributed else None
     try:
         yield
     except BaseException as error:

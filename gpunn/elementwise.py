@@ -33,13 +33,19 @@ def _host_backend() -> Backend:
     return first_usable(("numpy",) if no_compiler else ("cpu", "numpy"))
 
 
+@cache
+def _host_kernel(dtype: np.dtype, prime: bool) -> Any:
+    return _host_backend().sigmoid_kernel(dtype, prime) if dtype in FLOATS else None
+
+
 def _apply(z: Any, out: Any, prime: bool) -> Any:
-    if out is None and type(z) is np.ndarray and z.ndim and z.dtype in FLOATS and z.flags.c_contiguous:
-        out = np.empty(z.shape, z.dtype)  # for a small array, the general checks cost more than σ does
-        _host_backend().sigmoid(z, out, prime)
-        return out
+    # For a small array, the general checks cost more than σ does.
+    if out is None and type(z) is np.ndarray and z.flags.c_contiguous and (shape := z.shape):  # noqa: SIM102
+        if kernel := _host_kernel(dtype := z.dtype, prime):
+            kernel(z, out := np.empty(shape, dtype))
+            return out
     values = as_numbers(z, "z")
-    backend = get_backend(f"cupy:{values.device.id}") if on_gpu(values) else _host_backend()
+    backend = get_backend(f"cuda:{values.device.id}") if on_gpu(values) else _host_backend()
     dtype = FLOATS[0] if values.dtype.kind == "f" and values.itemsize <= 4 else FLOATS[1]
     with backend.activate():
         source = backend.asarray(values, dtype)
@@ -56,6 +62,8 @@ def _apply(z: Any, out: Any, prime: bool) -> Any:
             return like(result, z) if result.ndim or hasattr(z, "__dlpack__") else result[()]
         if not direct:
             target[...] = result
+        if target is not out:  # another library's stream does not wait for this one
+            backend.synchronize()
     return out
 
 

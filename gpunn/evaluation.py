@@ -53,11 +53,13 @@ def accumulate_gradient(engine: Engine, cursor: Cursor, step: np.void) -> float:
     return loss
 
 
-def cost_and_gradient(engine: Engine, data: Dataset, l2: float) -> tuple[float, np.ndarray]:
+def cost_and_gradient(
+    engine: Engine, data: Dataset, l2: float, penalty: float = 1.0
+) -> tuple[float, np.ndarray]:
     """The cost of the whole dataset with λ = `l2`, and its gradient in standard order."""
     engine.architecture.require_slopes()
     steps = make_steps(0, len(data), len(data), 1 / len(data))
-    steps["l2"] = l2 / len(data)
+    steps["l2"], steps["penalty"] = l2 / len(data), penalty
     return accumulate_gradient(engine, Cursor(windows(data)), steps[0]), engine.read(engine.gradient)
 
 
@@ -69,8 +71,7 @@ def classes_of(outputs: Array) -> Array:
 def accuracy(engine: Engine, data: Dataset, outputs: Array) -> float:
     """The share of rows whose class is right. NaN where the targets are not classes."""
     truth: Array = data.targets if data.labels is None else data.labels
-    if isinstance(data, Stream):
-        truth = engine.backend.asarray(truth if data.rows is None else truth[data.rows])
+    truth = engine.backend.asarray(truth)  # a stream's is on the host
     softmax = engine.architecture.head.softmax
     with engine.backend.activate():
         if data.labels is not None:

@@ -12,7 +12,7 @@ from gpunn.backends import get_backend
 from gpunn.backends.exchange import adopt, on_gpu
 from gpunn.backends.interface import Backend
 from gpunn.backends.operations import STORED_TYPES, Array, Dataset, Scaling
-from gpunn.streaming import Stream, is_large_mapping, is_sparse
+from gpunn.streaming import HostRows, Stream
 
 MAX_ROWS = 2**31 - 1
 SOFTMAX_SUM_TOLERANCE = 1e-3
@@ -35,26 +35,35 @@ def as_features(
     X: Any, backend: Backend, architecture: Architecture, scaling: Scaling | None
 ) -> Array | Stream:
     """`X` as an (n, n_in) matrix on the device, or as a stream of one. Its values are not yet checked."""
-    sparse, width = is_sparse(X), architecture.sizes[0]
-    x = X.tocsr() if sparse else as_numbers(X, "X")
-    if x.shape[1:] != (width,):
-        if x.shape != (0,) and (x.ndim < 2 or math.prod(x.shape[1:]) != width):
-            hint = "; for one sample pass X[None]" if x.shape == (width,) else ""
-            raise ValueError(
-                f"X has shape {x.shape}, but the network takes rows of {width}: (n, {width}){hint}"
-            )
-        x = x.reshape(x.shape[0], width)
-    if x.shape[0] > MAX_ROWS:
-        raise ValueError(f"X has {x.shape[0]:,} rows and the limit is {MAX_ROWS:,}; pass it in parts")
-    stored = stored_type(x.dtype)
-    size = x.shape[0] * width * stored.itemsize
+    width = architecture.sizes[0]
     if (
-        size > streaming.WINDOW_BYTES
-        and not on_gpu(x)
-        and (sparse or is_large_mapping(x) or not backend.has_room_for(size))
+        type(X) is np.ndarray
+        and X.shape[1:] == (width,)
+        and X.dtype in STORED_TYPES
+        and X.nbytes <= streaming.WINDOW_BYTES
     ):
-        return Stream(x, scaling=scaling, backend=backend, stored=stored)
-    return backend.asarray(x.toarray() if sparse else x, stored)
+        return backend.asarray(X)  # for one row, the general checks cost more than the network
+    x = as_rows(X)
+    if x.shape != (0,) and (x.ndim < 2 or math.prod(x.shape[1:]) != width):
+        hint = "; for one sample pass X[None]" if x.shape == (width,) else ""
+        raise ValueError(f"X has shape {x.shape}, but the network takes rows of {width}: (n, {width}){hint}")
+    if len(x) > MAX_ROWS:
+        raise ValueError(f"X has {len(x):,} rows and the limit is {MAX_ROWS:,}; pass it in parts")
+    stored = stored_type(x.dtype)
+    size = len(x) * width * stored.itemsize
+    if size > streaming.WINDOW_BYTES and not on_gpu(x):
+        if isinstance(x, HostRows):
+            return Stream(x, scaling=scaling, backend=backend, stored=stored)
+        if not backend.has_room_for(size):
+            return Stream(HostRows(x), scaling=scaling, backend=backend, stored=stored)
+    x = backend.asarray(x.read() if isinstance(x, HostRows) else x, stored)
+    return x if x.ndim == 2 else x.reshape(len(x), width)
+
+
+def as_rows(X: Any) -> Array | HostRows:
+    """As `as_numbers`, but what is sparse or large and on disk is not read yet."""
+    x = streaming.lazily(X)
+    return x if isinstance(x, HostRows) else as_numbers(X, "X")
 
 
 def stored_type(dtype: np.dtype) -> np.dtype:
@@ -136,6 +145,8 @@ def _targets(y: Array, architecture: Architecture, backend: Backend) -> Array:
     if head.loss == "cross_entropy":
         advice = "cross-entropy needs targets from 0 to 1 (for other numbers use output='identity')"
         _require((y >= 0) & (y <= 1), y, "y", advice)
+    if head.loss == "poisson":
+        _require(y >= 0, y, "y", "the Poisson cost needs targets of at least 0")
     if head.softmax:
         advice = "softmax targets must sum to 1 (for independent labels use output='sigmoid')"
         _require(abs(y.sum(axis=1) - 1) <= SOFTMAX_SUM_TOLERANCE, y, "y", advice)

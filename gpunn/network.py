@@ -57,11 +57,11 @@ class Network:
     sizes : sequence of int
         The number of inputs, then the width of each layer.
     activation : str or Activation
-        For the hidden layers: "sigmoid", "tanh", "relu", "leaky_relu", "identity" or "step".
+        For the hidden layers: "sigmoid", "tanh", "relu", "leaky_relu", "identity", "exp" or "step".
     output : str or Activation
         For the last layer: "softmax", or any activation.
-    loss : {"auto", "cross_entropy", "quadratic"}
-        "auto" is cross-entropy for sigmoid and softmax outputs, and quadratic otherwise.
+    loss : {"auto", "cross_entropy", "quadratic", "poisson"}
+        "auto" is cross-entropy for sigmoid and softmax outputs, else quadratic. "poisson" needs "exp".
     init : {"auto", "normal"}
         "auto" scales the weights to the activation; "normal" draws weights and biases from N(0, 1).
     device : str
@@ -107,7 +107,7 @@ class Network:
     @classmethod
     def _from_parameters(cls, parameters: Parameters, options: dict[str, Any]) -> Network:
         network = cls(parameters.sizes, **options)
-        network.engine.write(network.engine.parameters, parameters.to_flat(network.dtype))
+        network.set_parameters(parameters)
         return network
 
     def __repr__(self) -> str:
@@ -153,6 +153,17 @@ class Network:
     @property
     def thetas(self) -> list[np.ndarray]:
         return self.parameters.thetas
+
+    def set_parameters(self, parameters: Parameters) -> None:
+        """Replace the weights and biases with others of the same shapes."""
+        if tuple(parameters.sizes) != self.sizes:
+            raise ValueError(f"these layers are {parameters.sizes}, but the network's are {list(self.sizes)}")
+        self.engine.write(self.engine.parameters, parameters.to_flat(self.dtype))
+
+    def reset_optimizer(self) -> None:
+        """Forget the momentum or Adam's moments."""
+        self.engine.use_rule(self.engine.rule)
+        self.progress.updates = 0
 
     def forward(self, X: Any) -> Any:
         """The output activations, (n, n_out), as the kind of array that `X` is."""
@@ -250,9 +261,8 @@ class Network:
         settings = Settings(
             batch_size, optimizer, l2, shuffle, dropout, clip_norm, plan, distributed=distributed
         )
-        ranks = join() if distributed else None
-        with failing_together(ranks):
-            if ranks and (device := ranks.own_device(self.backend)) != self.device:
+        with failing_together(distributed):
+            if distributed and (device := join().own_device(self.backend)) != self.device:
                 self.to(device)
             data, held_out = self.dataset(X, y, sample_weight), self.validation_set(validation)
             trainer, history = self.trainer(data, settings), History()

@@ -3,6 +3,7 @@
 Every pass over data goes through windows. A dataset that is on the device is its own single window.
 """
 
+import math
 import mmap
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -43,26 +44,61 @@ class Window(NamedTuple):
         return steps
 
 
+class HostRows:
+    """Some rows of an array or CSR matrix on the host. Indexing only selects; `read` makes them dense."""
+
+    def __init__(self, source: Any, rows: range | np.ndarray | None = None) -> None:
+        self.source, self.rows = source, range(source.shape[0]) if rows is None else rows
+        self.shape, self.ndim, self.dtype = (len(self.rows), *source.shape[1:]), source.ndim, source.dtype
+        self.nbytes = math.prod(self.shape) * self.dtype.itemsize
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: slice | np.ndarray) -> "HostRows":
+        own: Any = self.rows
+        if isinstance(own, range) and not isinstance(rows, slice):
+            return HostRows(self.source, own.start + own.step * rows)
+        return HostRows(self.source, own[rows])
+
+    def read(self) -> np.ndarray:
+        """As a matrix."""
+        own = self.rows
+        x = self.source[slice(own.start, own.stop, own.step) if isinstance(own, range) else own]
+        return x.toarray() if is_sparse(x) else x.reshape(len(x), math.prod(self.shape[1:]))
+
+
+def lazily(X: Any) -> Any:
+    """`X` as `HostRows` if it is sparse or a large memory-mapped file, and otherwise as it is."""
+    if is_sparse(X):
+        return HostRows(X.tocsr())
+    return HostRows(X) if _is_large_mapping(X) else X
+
+
+def as_matrix(x: Array | HostRows) -> Array:
+    return x.read() if isinstance(x, HostRows) else x.reshape(len(x), -1)
+
+
+def blocks(x: Array | HostRows, cells: int) -> Iterator[tuple[int, Array]]:
+    """Each first row and dense matrix of about `cells` numbers, in turn."""
+    rows = max(1, cells // math.prod(x.shape[1:]))
+    return ((start, as_matrix(x[start : start + rows])) for start in range(0, len(x), rows))
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Stream(Dataset):
-    """A dataset whose arrays stay on the host, `x` in any type or layout or as a CSR matrix."""
+    """A dataset whose arrays stay on the host, with `x` as `HostRows`."""
 
     backend: Backend
     stored: np.dtype  # the type in which `x` goes to the device
-    rows: np.ndarray | None = None  # the rows of the arrays that belong to it, if not all
-
-    def __len__(self) -> int:
-        return self.x.shape[0] if self.rows is None else len(self.rows)
 
     @cached_property
     def window_rows(self) -> int:
-        return max(1, WINDOW_BYTES // (self.x.shape[1] * self.stored.itemsize))
+        return max(1, WINDOW_BYTES // (math.prod(self.x.shape[1:]) * self.stored.itemsize))
 
     def read(self, rows: slice | np.ndarray) -> list[Any]:
         """x, labels, targets and weights of these rows, dense and on the host."""
-        rows = rows if self.rows is None else self.rows[rows]
-        x = self.x[rows]
-        x = np.ascontiguousarray(x.toarray() if is_sparse(x) else x, self.stored)
+        x = np.ascontiguousarray(self.x[rows].read(), self.stored)
         return [x, *(None if a is None else a[rows] for a in (self.labels, self.targets, self.weights))]
 
     def place(self, arrays: Sequence[Any]) -> Dataset:
@@ -134,11 +170,11 @@ def is_sparse(x: Any) -> bool:
     return hasattr(x, "tocsr")
 
 
-def is_large_mapping(x: Any) -> bool:
+def _is_large_mapping(x: Any) -> bool:
     owner = x
     while isinstance(owner, np.ndarray):
         owner = owner.base
-    return isinstance(owner, mmap.mmap) and x.nbytes > MAPPED_BYTES
+    return isinstance(owner, mmap.mmap) and isinstance(x, np.ndarray) and x.nbytes > MAPPED_BYTES
 
 
 def windows(data: Dataset, start: int = 0, stop: int | None = None) -> Iterator[Window]:
@@ -154,7 +190,7 @@ def shuffled_windows(
     """An epoch in random order, from position `start`. Where it starts changes no later window."""
     if not isinstance(data, Stream):
         return iter([Window(0, data, backend.asarray(random.permutation(len(data)), np.int32))])
-    if not is_large_mapping(data.x):
+    if not _is_large_mapping(data.x.source):
         return _gathered(data, random.permutation(len(data)), start, len(data))
     buckets = data.buckets
 

@@ -48,6 +48,10 @@ class Settings:
         if self.clip_norm is not None:
             check_number("clip_norm", self.clip_norm, positive=True)
 
+    def fill_costs(self, steps: np.ndarray, rows: int, weight_sums: Callable[[], np.ndarray]) -> None:
+        """Each batch estimates the cost of all `rows`, so λ means the same at any batch size."""
+        steps["scale"], steps["l2"] = 1 / steps["rows"], self.l2 / rows
+
 
 @dataclass
 class Progress:
@@ -183,8 +187,7 @@ class Trainer:
     def _steps(self, start: int, stop: int) -> np.ndarray:
         settings, progress, n = self.settings, self.progress, len(self.data)
         steps = make_steps(start, stop, self.batch_size)
-        steps["scale"] = 1 / steps["rows"]
-        steps["l2"] = settings.l2 / n
+        settings.fill_costs(steps, n, lambda: self._weight_sums(steps))
         steps["clip"] = settings.clip_norm or 0
         if settings.dropout:
             steps["key"] = self._key
@@ -194,6 +197,17 @@ class Trainer:
         steps["decay"] = rates * settings.optimizer.weight_decay
         settings.optimizer.fill(steps, rates, progress.updates)
         return steps
+
+    def _weight_sums(self, steps: np.ndarray) -> np.ndarray:
+        """Of each step's sample weights. The mean, 1, stands in for rows beyond the current window."""
+        start, backend = int(steps["start"][0]), self.engine.backend
+        offset, data, order = self._cursor.at(start)
+        if data.weights is None:
+            return steps["rows"]
+        span = slice(start - offset, start - offset + int(steps["rows"].sum()))
+        with backend.activate():
+            weights = backend.to_numpy(data.weights[span if order is None else order[span]])
+        return steps["rows"] + np.add.reduceat(weights - np.float64(1), steps["start"] - start)
 
     def _run_step_in_parts(self) -> None:
         engine, ranks, start = self.engine, self.ranks, self.progress.position

@@ -15,7 +15,7 @@ DEVICE void add_penalty(Work& work, int column, const Pack<N>& w, Pack<N>& g) {
     for (int i = 0; i < N; ++i) {
         const real pull = is_bias<In, N>(column, i) ? real(0) : work.step.l2 * w.at[i];
         g.at[i] += pull;
-        work.loss += real(0.5f) * pull * w.at[i];
+        work.loss += real(0.5f) * work.step.penalty * pull * w.at[i];
     }
 }
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -80,6 +81,10 @@ class Backend(ABC):
         """Write σ(z), or σ′(z), into `out`. Both are C-contiguous, of one float type, the same or apart."""
         out[...] = self.evaluate(SIGMOID.slope if prime else SIGMOID.value, z)[0]
 
+    def sigmoid_kernel(self, dtype: np.dtype, prime: bool) -> Callable[[Array, Array], None]:
+        """`sigmoid` for one type, as a function of z and out that is as quick to call as can be."""
+        return partial(self.sigmoid, prime=prime)
+
     def largest_magnitude(self, x: Array) -> float:
         """max |x| over a C-contiguous, non-empty float array; NaN or inf if it holds a NaN."""
         with self.activate():
@@ -100,9 +105,8 @@ class Backend(ABC):
                 cause = (
                     f", too large for {dtype.name}; rescale it" if np.isfinite(value) else "; fill or drop it"
                 )
-                raise ValueError(
-                    f"{name} has {value} in row {first_row + start + row}, column {column}{cause}"
-                )
+                place = f"row {first_row + start + row}, column {column}"
+                raise ValueError(f"{name} has {'NaN' if np.isnan(value) else value} in {place}{cause}")
 
     @abstractmethod
     def engine(self, architecture: Architecture) -> Engine:

@@ -55,6 +55,7 @@ STEP = np.dtype(
         ("keep_scale", "f8"),  # the factor on the others; read only if drop_below > 0
         ("scale", "f8"),  # the factor on each row's cost and error: 1/m for a mean
         ("l2", "f8"),  # λ/n
+        ("penalty", "f8"),  # the factor on the L2 term of the loss that is reported; usually 1
         ("clip", "f8"),
         ("rate", "f8"),  # this and the rest are the update rule's inputs
         ("decay", "f8"),  # for weights; biases take 0
@@ -71,7 +72,7 @@ def make_steps(start: int, stop: int, rows: int, scale: float = 1.0) -> np.ndarr
     steps = np.zeros(len(starts), STEP)
     steps["start"] = starts
     steps["rows"] = np.minimum(rows, stop - starts)
-    steps["scale"] = scale
+    steps["scale"], steps["penalty"] = scale, 1
     return steps
 
 

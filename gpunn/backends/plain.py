@@ -116,7 +116,9 @@ class Batch:
         if l2 := float(self.step["l2"]):
             weights = self.layers[layer - 1][0]
             for_weights += self.real(l2) * weights
-            self.loss = self.loss + 0.5 * l2 * (weights * weights).sum(dtype=np.float64)
+            self.loss = self.loss + 0.5 * l2 * float(self.step["penalty"]) * (weights * weights).sum(
+                dtype=np.float64
+            )
 
     def clip(self, _: int) -> None:
         gradient, limit = self.engine.gradient.astype(np.float64), float(self.step["clip"])

@@ -5,13 +5,15 @@ from typing import Annotated
 
 import typer
 
-from gpunn.cli import doctor, evaluate, export, predict, train
+from gpunn.cli import bench, doctor, evaluate, export, predict, train
 from gpunn.cli.groups import with_groups
 from gpunn.cli.terminal import messages_on_stderr, tell
+from gpunn.data.spelling import printable
+from gpunn.distributed import abort_if_joined
 from gpunn.errors import BackendUnavailableError
 from gpunn.version import __version__
 
-COMMANDS = (train.train, predict.predict, evaluate.evaluate, export.export, doctor.doctor)
+COMMANDS = (train.train, predict.predict, evaluate.evaluate, bench.bench, export.export, doctor.doctor)
 
 app = typer.Typer(
     add_completion=False,
@@ -45,8 +47,12 @@ def main(arguments: list[str] | None = None) -> None:
         with messages_on_stderr():
             app(arguments, prog_name="gpunn")
     except (ValueError, OSError, ImportError, BackendUnavailableError) as error:
-        tell(f"Error: {error}")
-        sys.exit(1)
+        _fail(str(error))
     except MemoryError as error:
-        tell(f"Error: out of memory. {error}. Use fewer rows or columns, or narrower layers.")
-        sys.exit(1)
+        _fail(f"out of memory. {error}. Use fewer rows or columns, or narrower layers.")
+
+
+def _fail(message: str) -> None:
+    abort_if_joined(printable(message))
+    tell(f"Error: {message}")
+    sys.exit(1)

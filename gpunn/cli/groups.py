@@ -80,7 +80,9 @@ class NetworkGroup:
         str | None, _option("A", "relu (the default), leaky_relu, tanh, sigmoid or identity.")
     ] = None
     output: Annotated[str | None, _option("A", "softmax, or an activation. [default: by task]")] = None
-    loss: Annotated[str | None, _option("L", "cross_entropy or quadratic. [default: by output]")] = None
+    loss: Annotated[str | None, _option("L", "cross_entropy, quadratic or poisson. [default: by output]")] = (
+        None
+    )
     init: Annotated[str | None, _option("I", "auto, or normal for N(0, 1).")] = None
     optimizer: Annotated[str | None, _option("O", "adam (the default), sgd or momentum.")] = None
     lr: Annotated[float | None, _option("X", "The learning rate.")] = None
@@ -93,7 +95,7 @@ class NetworkGroup:
     clip_norm: Annotated[float | None, _option("X", "The greatest length of a gradient.")] = None
     schedule: Annotated[str | None, _option("S", "cosine (the default), linear or constant.")] = None
     epochs: Annotated[int | None, _option("N", "The most passes over the data.")] = None
-    batch_size: Annotated[str | None, _option("N", "Rows in a step, or full.")] = None
+    batch_size: Annotated[str | None, _option("N", "Rows in a step; full; or auto, by a short study.")] = None
     early_stopping: Annotated[
         bool | None, Option("--early-stopping/--no-early-stopping", help="[default: on]")
     ] = None

@@ -61,6 +61,7 @@ def set_up(
     options: dict[str, Any],
     device: str,
     model: Model | None = None,
+    distributed: bool = False,
 ) -> Setup:
     """Load DATA and prepare it, for `model` or else for a new one with these `model_options`."""
     (X, y), own_test, task = load_source(data, read)
@@ -80,6 +81,7 @@ def set_up(
     elif y is None:
         raise ValueError(f"{data!r} has no array y; write it with np.savez(path, X=X, y=y)")
     model = model or Model(**options, device=device)
+    model.distributed = distributed
 
     test, share = [], data_group.holdout
     if data_group.test:
@@ -141,16 +143,20 @@ def _columns(table: Table, values: Any) -> list[str]:
     return list(dict.fromkeys(table.find(name.strip(), or_position=True) for name in names))
 
 
+def whole_numbers(option: str, text: str, example: str, at_least: int = 1) -> tuple[int, ...]:
+    parts = text.split(",")
+    if len(parts) < at_least or not all(part.strip().isdecimal() and int(part) for part in parts):
+        raise ValueError(f"{option} is {text!r}; give whole numbers above 0, such as {example}")
+    return tuple(map(int, parts))
+
+
 def _widths(text: str) -> tuple[int, ...]:
-    widths = [] if text.strip() in ("", "none", "0") else text.split(",")
-    if not all(width.strip().isdecimal() for width in widths):
-        raise ValueError(f"--hidden is {text!r}; give widths such as 128,64, or none")
-    return tuple(map(int, widths))
+    return () if text.strip() in ("", "none", "0") else whole_numbers("--hidden", text, "128,64, or none")
 
 
 def _batch_size(text: str) -> int | str | None:
     if not text.isdecimal() and text not in ("auto", "full"):
-        raise ValueError(f"--batch-size is {text!r}; give a number of rows, or full")
+        raise ValueError(f"--batch-size is {text!r}; give a number of rows, full or auto")
     return int(text) if text.isdecimal() else None if text == "full" else text
 
 

@@ -13,6 +13,13 @@ from gpunn.data.spelling import printable
 from gpunn.data.table_encoder import UnfamiliarDataWarning
 
 LOG_SECONDS = 5.0  # between lines of progress, where there is no terminal to draw a bar on
+_silent = False
+
+
+def silence() -> None:
+    """Leave the talking to another process, as all ranks but the first do."""
+    global _silent
+    _silent = True
 
 
 def show(lines: Iterable[str]) -> None:
@@ -25,7 +32,7 @@ def show_json(result: dict[str, Any]) -> None:
 
 
 def tell(*lines: str) -> None:
-    for line in lines:
+    for line in () if _silent else lines:
         _write(line, sys.stderr)
 
 
@@ -64,7 +71,7 @@ def messages_on_stderr() -> Iterator[None]:
 @contextmanager
 def progress(total: float) -> Iterator[Callable[[float, str], None]]:
     """A function that reports how much of `total` is done, with a few words."""
-    if sys.stderr.isatty():
+    if sys.stderr.isatty() and not _silent:
         from rich.console import Console
         from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 

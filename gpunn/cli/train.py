@@ -22,9 +22,14 @@ from gpunn.cli.groups import (
     given,
 )
 from gpunn.cli.preparation import load_model, model_options, scorable, set_up
-from gpunn.cli.terminal import progress, show, show_json, tell
+from gpunn.cli.terminal import progress, show, show_json, silence, tell
+from gpunn.distributed import join
 from gpunn.model.model import Model
 from gpunn.model.problem import Problem
+from gpunn.tuning.clock import Clock
+from gpunn.tuning.study import study_problems
+
+STUDY_SECONDS = 15.0
 
 
 def train(
@@ -37,16 +42,25 @@ def train(
     plot: Plot = None,
     json: Json = False,
     device: Device = "auto",
+    distributed: Annotated[
+        bool, Option("--distributed", help="Share each batch among the ranks of mpiexec.")
+    ] = False,
     data_group: DataGroup,
     network_group: NetworkGroup,
     file_group: FileGroup,
 ) -> None:
     """Train a model, and score it on rows that steered nothing."""
+    leads = not distributed or join().rank == 0
+    if not leads:
+        silence()
     inputs = data, data_group.test, data_group.validation
     check_output(out, *inputs)
     plots.check_path(plot, out, *inputs)
     groups: list[Any] = [data_group, network_group, file_group]
     check_device(device)
+    studies = network_group.batch_size == "auto"
+    if studies:  # a resumed run keeps what its study chose
+        network_group.batch_size = None
     earlier = _earlier_run(out, device, given(*groups)) if resume else None
     if earlier:
         saved = earlier.metadata.get("command", {})
@@ -56,10 +70,14 @@ def train(
         ]
         data_group, network_group, file_group = groups
     options = model_options(data_group, network_group)
-    model, problem, test = set_up(data, file_group.read_options(), data_group, options, device, earlier)
+    model, problem, test = set_up(
+        data, file_group.read_options(), data_group, options, device, earlier, distributed
+    )
     if earlier:
         model.set_options(epochs=network_group.epochs).reopen(problem)
     else:
+        if studies:
+            problem = _after_study(model, problem, network_group, leads)
         model.start(problem)
     model.metadata["command"] = given(*groups)
     tell(*model.describe(), _plan(model, problem))
@@ -67,10 +85,12 @@ def train(
     if test:  # a fault in these rows should not cost a whole run
         model.evaluate_parts(test)
 
-    seconds = _run(model, problem, Checkpoints(model, out) if out else None)
+    seconds = _run(model, problem, Checkpoints(model, out) if out and leads else None)
+    if not leads:
+        return
     report = model.evaluate_parts(test) if test else None
     run, network = model.state.run, model.network
-    warnings = (report or model.judge_on(problem)).warnings
+    warnings = (report or problem.judge(network)).warnings
     if json:
         summary = {
             "device": network.device,
@@ -107,6 +127,22 @@ def _earlier_run(out: Path | None, device: str, options: dict[str, Any]) -> Mode
         if options[name] != saved.get(name):
             raise BadParameter(f"--{name.replace('_', '-')} differs from the saved run's; only --epochs may")
     return model
+
+
+def _after_study(model: Model, problem: Problem, group: NetworkGroup, leads: bool) -> Problem:
+    """Take a short study's batch size and learning rate, as if the user had given them."""
+    chosen: dict[str, Any] = {}
+    if leads:
+        tell(f"Studying batch sizes for up to {STUDY_SECONDS:g} s.")
+        with progress(STUDY_SECONDS) as report:
+            best = study_problems([problem], model.options, Clock(STUDY_SECONDS, report)).recommended
+        if best and best.seconds_to_target:
+            chosen = {"batch_size": best.batch_size, "lr": best.lr}
+        else:
+            tell("The study found nothing in that time, so the batch size is the usual one.")
+    if chosen := join().agree(chosen) if model.distributed else chosen:
+        group.batch_size, group.lr = str(chosen["batch_size"]), chosen["lr"]
+    return problem.planned_for(model.set_options(**chosen).options)
 
 
 def _plan(model: Model, problem: Problem) -> str:

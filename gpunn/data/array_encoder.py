@@ -7,15 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from gpunn.backends.exchange import to_host
+from gpunn.backends.exchange import like, to_host
 from gpunn.backends.operations import Array, Scaling
 from gpunn.data.fields import NumberField
 from gpunn.data.ramps import MOST_SPREADS
 from gpunn.data.table import Table, as_table, is_table
-from gpunn.inputs import as_numbers
+from gpunn.inputs import as_rows
 from gpunn.storage import Contents
+from gpunn.streaming import HostRows, blocks
 
 BLOCK_CELLS = 1 << 18
+SAMPLE_CELLS, LEAST_SAMPLE_ROWS = 1 << 23, 1 << 13  # enough for a mean and a spread
 
 
 class ArrayEncoder:
@@ -26,10 +28,15 @@ class ArrayEncoder:
         self.names = names  # of the columns, where the numbers came as a table
 
     @classmethod
-    def fit(cls, x: Array, scale: bool, names: list[str] | None = None) -> ArrayEncoder:
+    def fit(
+        cls,
+        x: Array | HostRows,
+        scale: bool,
+        names: list[str] | None = None,
+        weights: np.ndarray | None = None,
+    ) -> ArrayEncoder:
         """Learn from the training rows, which are finite."""
-        pixels = x.ndim > 2
-        return cls(x.shape[1:], _scaling(x.reshape(len(x), -1), pixels) if scale else None, names)
+        return cls(x.shape[1:], _scaling(x, weights) if scale else None, names)
 
     def encode(self, X: Any, dtype: np.dtype, warn: bool = True) -> Array:
         """`X` as an array of numbers. The network checks its width and its values."""
@@ -65,29 +72,36 @@ def table_numbers(table: Table) -> np.ndarray:
     return np.column_stack([NumberField(name).read(table) for name in table.columns])
 
 
-def as_samples(X: Any) -> Array:
-    x = as_numbers(X, "X")
+def as_samples(X: Any) -> Array | HostRows:
+    x = as_rows(X)
     if x.ndim < 2 or 0 in x.shape[1:]:
         raise ValueError(f"X has shape {x.shape}; give one row for each sample, as in X.reshape(-1, 1)")
     return x
 
 
-def _scaling(x: Array, pixels: bool) -> Scaling:
+def _scaling(x: Array | HostRows, weights: np.ndarray | None) -> Scaling:
     """Standard scores, summed in float64 a block at a time. The pixels of an image share one scale."""
-    least = x.min(axis=0).astype(np.float64)
-    span = x.max(axis=0) - least
-    constant = span == 0
-    span[constant] = 1
-    step, sums, squares = max(1, BLOCK_CELLS // x.shape[1]), 0, 0
-    for start in range(0, len(x), step):
-        block = x[start : start + step] - least
-        block /= span
-        sums += block.sum(axis=0)
-        block *= block
-        squares += block.sum(axis=0)
-    least, span, constant = map(to_host, (least, span, constant))
-    mean = to_host(sums) / len(x)
-    share = np.sqrt(np.maximum(to_host(squares) / len(x) - mean * mean, 0))
+    pixels, rows = x.ndim > 2, max(LEAST_SAMPLE_ROWS, SAMPLE_CELLS // math.prod(x.shape[1:]))
+    if weights is not None and not weights.all():
+        x, weights = x[np.flatnonzero(weights)], weights[weights > 0]
+    least: Any = np.inf
+    most: Any = -np.inf
+    for _, block in blocks(x, 16 * BLOCK_CELLS):
+        least = np.minimum(least, to_host(block.min(axis=0)), dtype=np.float64)
+        most = np.maximum(most, to_host(block.max(axis=0)), dtype=np.float64)
+    constant = most == least
+    span = np.where(constant, 1, most - least)
+    if len(x) > rows:
+        picked = np.sort(np.random.default_rng(0).choice(len(x), rows, replace=False))
+        x, weights = x[picked], None if weights is None else weights[picked]
+    shares = np.full(len(x), 1 / len(x)) if weights is None else weights / weights.sum()
+    mean, squares = np.zeros(len(span)), np.zeros(len(span))
+    for start, block in blocks(x, BLOCK_CELLS):
+        unit = (block - like(least, block)) / like(span, block)
+        weighted = unit * like(shares[start : start + len(unit), None], block)
+        mean += to_host(weighted.sum(axis=0))
+        squares += to_host((weighted * unit).sum(axis=0))
+    share = np.sqrt(np.maximum(squares - mean * mean, 0))
     if pixels and not constant.all():
         spread = np.full(len(span), span.max() * np.sqrt(np.mean((share * span / span.max()) ** 2)))
     else:

@@ -75,8 +75,12 @@ def number_ramps(channel: int, values: np.ndarray, steps: int, reach: float) -> 
     return rows
 
 
-def mean_and_spread(values: np.ndarray) -> tuple[float, float]:
+def mean_and_spread(values: np.ndarray, weights: np.ndarray | None = None) -> tuple[float, float]:
     """The mean and standard deviation, even of numbers whose squares would overflow. A constant's is 1."""
+    if weights is not None:
+        values, weights = values[weights > 0], weights[weights > 0]
     size = 2.0 ** (np.frexp(np.abs(values).max())[1] - 1)
     scaled = values / size
-    return float(scaled.mean() * size), float(scaled.std() * size) if np.ptp(scaled) else 1.0
+    mean = np.average(scaled, weights=weights)
+    spread = np.sqrt(np.average((scaled - mean) ** 2, weights=weights))
+    return float(mean * size), float(spread * size) if np.ptp(scaled) else 1.0

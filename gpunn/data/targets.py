@@ -96,13 +96,15 @@ class Targets:
             )
         return cls("binary" if len(classes) == 2 else "multiclass", names, classes)
 
-    def fitted(self, values: np.ndarray, scale: bool) -> Targets:
-        """With the statistics of the training rows' `values`."""
+    def fitted(self, values: np.ndarray, scale: bool, weights: np.ndarray | None, positive: bool) -> Targets:
+        """With the statistics of the training rows' `values`. `positive` targets are not shifted."""
         if self.classes is not None:
             return replace(self, typical=int(np.bincount(values).argmax()))
         if self.task == "multilabel":
             return replace(self, typical=self.decide(values.mean(axis=0)[None])[0])
-        mean, spread = np.array([mean_and_spread(column) for column in values.T]).T
+        mean, spread = np.array([mean_and_spread(column, weights) for column in values.T]).T
+        if scale and positive:
+            return replace(self, spread=np.where(mean > 0, mean, 1), typical=mean)
         return (
             replace(self, shift=mean, spread=spread, typical=mean) if scale else replace(self, typical=mean)
         )

@@ -2,9 +2,9 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Real
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 from sklearn import neural_network
@@ -40,7 +40,8 @@ def _coefficients_property(name: str) -> property:
         return lists[name]
 
     def assign(self: "BaseMLP", value: Any) -> None:
-        vars(self).setdefault("_coefficients", Coefficients())
+        if not hasattr(self, "_coefficients"):
+            self._coefficients = Coefficients()
         self._shown_coefficients()[name] = value
 
     return property(get, assign)
@@ -90,6 +91,9 @@ class BaseMLP(BaseEstimator, ABC):
         "dropout": [Interval(Real, 0, 1, closed="left")],
         "scale": ["boolean"],
     }
+    if TYPE_CHECKING:
+        model_: Model = field(init=False)
+        _coefficients: Coefficients = field(init=False)
     coefs_ = _coefficients_property("coefs_")
     intercepts_ = _coefficients_property("intercepts_")
 
@@ -120,8 +124,8 @@ class BaseMLP(BaseEstimator, ABC):
         goes_on = self.warm_start or incremental
         is_new = not (goes_on and hasattr(self, "model_"))
         X, y, sample_weight = self._checked(X, y, sample_weight, is_new)
-        if is_new:  # a failure from here on must not leave an old network with new labels
-            vars(self).pop("model_", None)
+        if is_new and hasattr(self, "model_"):  # a failure must not leave an old network with new labels
+            del self.model_, self._coefficients
         y, task, declared = self._task(y, is_new, classes)
         random = check_random_state(self.random_state)
         model = self._model(X, task, is_new)
@@ -129,16 +133,20 @@ class BaseMLP(BaseEstimator, ABC):
             outputs = (
                 y.shape[1] if y.ndim == 2 else 1 if declared is None or len(declared) == 2 else len(declared)
             )
-            start = glorot_parameters((X.shape[1], *model.options.hidden, outputs), self.activation, random)
+            start = glorot_parameters(
+                (X.shape[1], *(model.options.hidden or ()), outputs), self.activation, random
+            )
             model.set_options(seed=int(random.randint(2**31)))
-        problem = model.prepare(X, y, sample_weight, classes=declared, more_to_come=incremental)
+        problem = model.prepare(X, y, sample_weight, classes=declared)
         if model.options.early_stopping and len(problem.validation or ()) < 2:
             raise ValueError("The validation set is too small. Raise validation_fraction, or give more rows.")
         if is_new or not incremental or not hasattr(self, "_rate"):
             self._rate = self.learning_rate_init
         settings = self._settings(len(problem.train), y, sample_weight)
         problem = replace(problem, plan=Plan(settings, 1 if incremental else self.max_iter, 0))
-        model.start(problem)
+        model.start(
+            problem
+        ).state.run.patience = None  # so it judges the weights themselves, not their average
         if is_new:
             model.network.set_parameters(start)
         if goes_on and hasattr(self, "_coefficients"):
@@ -243,7 +251,9 @@ class BaseMLP(BaseEstimator, ABC):
 
     def _validation_score(self, data: Dataset) -> float:
         outputs = to_host(cost_and_outputs(self.model_.network.engine, data)[1])
-        return self._metric(to_host(truth_of(data)), outputs, to_host(weights_of(data)))
+        return self._metric(
+            to_host(data.targets if data.labels is None else data.labels), outputs, to_host(data.weights)
+        )
 
     def _shown_coefficients(self) -> dict[str, Any]:
         return self._coefficients.show(getattr(self, "model_", None), getattr(self, "_shown_type", None))
@@ -261,5 +271,5 @@ class BaseMLP(BaseEstimator, ABC):
 
 
 def like_input(result: np.ndarray, X: Any) -> Any:
-    """Numbers go back to the GPU if `X` came from it. Everything else is a NumPy array, as in scikit-learn."""
+    """Numbers go back to the GPU if `X` came from it. All else stays NumPy, as in scikit-learn."""
     return like(result, X) if on_gpu(X) and result.dtype.kind in "biuf" else result

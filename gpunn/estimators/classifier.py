@@ -117,7 +117,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
         if not isinstance(self.class_weight, dict):
             return self.class_weight
         positions = {label: position for position, label in enumerate(self.classes_.tolist())}
-        # A fold of a cross-validation may lack a class, so a surplus name is wrong only if another is missing.
+        # A fold of a cross-validation may lack a class, so a surplus name alone is no mistake.
         if self.class_weight.keys() - positions.keys() and positions.keys() - self.class_weight.keys():
             raise ValueError(
                 f"class_weight names {list(self.class_weight)}, but the classes are {list(positions)}"

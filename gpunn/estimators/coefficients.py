@@ -18,7 +18,7 @@ class Coefficients:
         self.lists: dict[str, Any] = {}
         self._as_shown: dict[str, list[np.ndarray]] = {}
 
-    def show(self, model: Model | None, dtype: np.dtype) -> dict[str, Any]:
+    def show(self, model: Model | None, dtype: Any) -> dict[str, Any]:
         if model is not None and not self._as_shown:
             weights, biases = _raw_parameters(model)
             shown = {

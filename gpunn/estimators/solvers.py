@@ -121,7 +121,9 @@ def run_lbfgs(mlp: Any, network: Network, data: Dataset, settings: BatchSettings
         )
     finally:  # never leave a line search's trial point in the network
         engine.write(engine.parameters, accepted)
-    mlp.loss_ = float(result.fun) / settings.outputs_averaged
+    mlp.loss_ = (
+        cost_and_gradient(engine, data, settings.l2, settings.outputs_averaged)[0] / settings.outputs_averaged
+    )
     if not math.isfinite(mlp.loss_):
         raise DivergenceError("L-BFGS met a loss that is not finite; scale the inputs and targets to about 1")
     if result.status:

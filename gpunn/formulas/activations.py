@@ -75,6 +75,7 @@ ACTIVATIONS = {
             "leaky_relu", lambda z: math.where(z > 0, z, LEAK * z), lambda z: math.where(z > 0, 1, LEAK)
         ),
         Activation("identity", lambda z: z, lambda z: 1),
+        Activation("exp", math.exp, math.exp),
         Activation("step", lambda z: z > 0, None),
     )
 }

@@ -10,7 +10,7 @@ from gpunn.expression import Formula, record
 from gpunn.formulas.activations import ACTIVATIONS, SIGMOID, Activation, get_activation
 
 OUTPUTS = ("softmax", *ACTIVATIONS)
-LOSSES = ("auto", "cross_entropy", "quadratic")
+LOSSES = ("auto", "cross_entropy", "quadratic", "poisson")
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,11 @@ def sigmoid_cross_entropy(z: Any, y: Any) -> tuple[Any, Any]:
     return math.maximum(z, 0) - y * z + math.log1p(math.exp(-math.abs(z))), math.sigmoid(z) - y
 
 
+def poisson(z: Any, y: Any) -> tuple[Any, Any]:
+    """Half the deviance, for a = e^z."""
+    return math.where(y > 0, y * (math.log(y) - z), 0) - y + math.exp(z), math.exp(z) - y
+
+
 def quadratic(a: Any, slope: Any, y: Any) -> tuple[Any, Any]:
     return 0.5 * (a - y) ** 2, (a - y) * slope
 
@@ -58,6 +63,10 @@ def _head(activation: Activation | None, loss: str) -> Head:
         if loss not in ("auto", "cross_entropy"):
             raise ValueError(f"a softmax output cannot take the {loss} cost; use loss='cross_entropy'")
         return Head(None, "cross_entropy", record(math.exp, 1), record(softmax_cross_entropy, 2))
+    if loss == "poisson":
+        if activation is not ACTIVATIONS["exp"]:
+            raise ValueError(f"the Poisson cost needs output='exp', not {activation.name!r}")
+        return Head(activation, loss, activation.value, record(poisson, 2))
     if activation is SIGMOID and loss != "quadratic":
         return Head(activation, "cross_entropy", activation.value, record(sigmoid_cross_entropy, 2))
     if loss == "cross_entropy":

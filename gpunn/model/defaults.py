@@ -38,7 +38,9 @@ def network_options(options: Options, targets: Targets, rows: int, inputs: int) 
     """The arguments of `Network`, apart from the device."""
     hidden = _for_rows(HIDDEN, rows) if options.hidden is None else options.hidden
     task, output = "multiclass" if targets.one_hot else targets.task, options.output
-    if output == "auto":
+    if output == "auto" and options.loss == "poisson":
+        output = "exp"
+    elif output == "auto":
         output = "sigmoid" if options.loss == "quadratic" and task != "regression" else OUTPUTS[task]
     if task == "regression" and options.scale and output in ("softmax", "sigmoid", "tanh", "relu", "step"):
         raise ValueError(f"a {output} output cannot reach scaled regression targets; use output 'identity'")

@@ -15,6 +15,7 @@ from gpunn.backends.exchange import like, to_host
 from gpunn.backends.interface import Backend
 from gpunn.data.table import Table, as_table, is_table
 from gpunn.data.table_encoder import TableEncoder
+from gpunn.distributed import failing_together, join
 from gpunn.model import saving
 from gpunn.model.options import Options
 from gpunn.model.problem import Preprocessing, Problem, prepare, separate
@@ -25,7 +26,6 @@ from gpunn.network import History, Network
 from gpunn.storage import Contents, PathLike
 
 LOG = logging.getLogger("gpunn")
-JUDGED_ROWS = 1 << 14
 # These shape the preprocessing or the network, so they cannot change once there is one.
 FIXED_OPTIONS = frozenset(
     {"hidden", "task", "activation", "output", "loss", "init", "scale", "dtype", "precision", "seed"}
@@ -45,6 +45,8 @@ class Model:
     task : {"auto", "classification", "binary", "multiclass", "multilabel", "regression"}
     device : str
         See `get_backend`.
+    distributed : bool
+        As for `Network.fit`. It belongs to this process, and is not saved.
     activation, output, loss, init, dtype, precision, seed
         As for `Network`, but with "relu" and an output that suits the task.
     optimizer : {"adam", "sgd", "momentum"}, or an SGD or Adam
@@ -66,10 +68,16 @@ class Model:
     """
 
     def __init__(
-        self, hidden: Any = None, task: str = "auto", *, device: str = "auto", **options: Any
+        self,
+        hidden: Any = None,
+        task: str = "auto",
+        *,
+        device: str = "auto",
+        distributed: bool = False,
+        **options: Any,
     ) -> None:
         self.options = Options(hidden, task, **options)
-        self.device = device
+        self.device, self.distributed = device, distributed
         self.metadata: dict[str, Any] = {}  # plain JSON data of the user's, saved with the model
         self._state: State | None = None
 
@@ -140,7 +148,7 @@ class Model:
         for omission in problem.preprocessing.encoder.omissions() if is_new else ():
             LOG.warning("%s", omission)
         self.start(problem).train(problem, callback)
-        if LEARNED_NOTHING in self.judge_on(problem).warnings:
+        if LEARNED_NOTHING in problem.judge(self.network).warnings:
             LOG.warning("%s", LEARNED_NOTHING)
         return self
 
@@ -169,9 +177,11 @@ class Model:
         problem = self.prepare(X, y, sample_weight, validation)
         return self.reopen(problem).train(problem, callback)
 
-    def prepare(self, X: Any, y: Any, sample_weight: Any = None, validation: Any = None) -> Problem:
+    def prepare(
+        self, X: Any, y: Any, sample_weight: Any = None, validation: Any = None, classes: Any = None
+    ) -> Problem:
         """The first step of `fit`: check, split and encode the data. The model is unchanged."""
-        return self._prepare(X, y, self.options, sample_weight, validation=validation)
+        return self._prepare(X, y, self.options, sample_weight, validation=validation, classes=classes)
 
     def start(self, problem: Problem) -> Model:
         """The second step of `fit`: begin a run, with a new network if there is none yet."""
@@ -198,25 +208,18 @@ class Model:
         on_progress: Callable[[float], None] | None = None,
     ) -> Model:
         """The last step of `fit`. `policy` decides after each epoch on stopping and on the learning rate."""
-        train(self.network, problem, self.state.run, policy, callback, on_progress)
+        with failing_together(self.distributed):
+            train(self.network, problem, self.state.run, policy, callback, on_progress, self.distributed)
         return self
 
     def _prepare(self, X: Any, y: Any, options: Options, sample_weight: Any, **extras: Any) -> Problem:
         backend = self.network.backend if self._state else get_backend(self.device)
+        if self.distributed and (device := join().own_device(backend)) != backend.name:
+            self.to(device)
+            backend = get_backend(device)
         fitted = (self.preprocessing, self.network.architecture) if self._state else None
-        with backend.activate():
+        with backend.activate(), failing_together(self.distributed):
             return prepare(X, y, options, backend, sample_weight, fitted=fitted, **extras)
-
-    def judge_on(self, problem: Problem) -> Report:
-        """A report on the validation rows, or else the training rows: for its warnings, as it flatters."""
-        data, targets = problem.validation or problem.train, self.preprocessing.targets
-        picked = slice(None, None, 1 + len(data) // JUDGED_ROWS)
-        outputs = to_host(self.network.outputs(data.x[picked], data.scaling))
-        given: Any = data.targets if data.labels is None else data.labels
-        learned = to_host(given[picked])
-        return judge(
-            targets, learned if learned.ndim == 1 else targets.decide(learned), targets.decide(outputs)
-        )
 
     def outputs(self, X: Any) -> np.ndarray:
         """The network's outputs, on the host."""

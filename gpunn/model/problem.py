@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpunn.architecture import Architecture
 from gpunn.backends import get_backend
-from gpunn.backends.exchange import to_host
+from gpunn.backends.exchange import on_gpu, to_host
 from gpunn.backends.interface import Backend
 from gpunn.backends.operations import Array, Dataset, Scaling
 from gpunn.data.array_encoder import ArrayEncoder, as_samples, table_numbers
@@ -19,14 +19,18 @@ from gpunn.data.splitting import split_rows, strata_of
 from gpunn.data.table import Cells, Table, as_table, is_table, listed
 from gpunn.data.table_encoder import Schema, TableEncoder
 from gpunn.data.targets import Targets, target_table
-from gpunn.inputs import check_length, make_dataset, one_for_each_row, relative_weights
+from gpunn.inputs import check_length, make_dataset, one_for_each_row, relative_weights, stored_type
 from gpunn.model import defaults
 from gpunn.model.defaults import Plan
 from gpunn.model.options import Options
+from gpunn.model.report import Report, judge
 from gpunn.network import Network
+from gpunn.streaming import as_matrix, blocks
 
 Encoder = ArrayEncoder | TableEncoder
 FINGERPRINT_BYTES = 1 << 22
+CHECKED_CELLS = 1 << 23
+JUDGED_ROWS = 1 << 14
 
 
 class Preprocessing(NamedTuple):
@@ -52,11 +56,27 @@ class Problem:
     def new_network(self, **changes: Any) -> Network:
         return Network(**self.network_options | changes, device=self.backend.name)
 
+    def planned_for(self, options: Options) -> Problem:
+        """The same data and network, trained with other options."""
+        task, sizes = self.preprocessing.targets.task, self.network_options["sizes"]
+        return replace(self, plan=defaults.plan(options, task, len(self.train), sizes))
+
+    def judge(self, network: Network) -> Report:
+        """A report on the validation rows, or else the training rows. They steered, so it flatters."""
+        data, targets = self.validation or self.train, self.preprocessing.targets
+        picked = slice(None, None, 1 + len(data) // JUDGED_ROWS)
+        outputs = to_host(network.outputs(data.x[picked], data.scaling))
+        given: Any = data.targets if data.labels is None else data.labels
+        learned = to_host(given[picked])
+        return judge(
+            targets, learned if learned.ndim == 1 else targets.decide(learned), targets.decide(outputs)
+        )
+
     def fingerprint(self) -> int:
         """A checksum of the targets, the weights and a spread of the inputs, to catch other data."""
         checksum = 0
         for data in filter(None, (self.train, self.validation)):
-            sample = data.x[:: 1 + data.x.nbytes // FINGERPRINT_BYTES]
+            sample = as_matrix(data.x[:: 1 + data.x.nbytes // FINGERPRINT_BYTES])
             for array in (sample, data.labels, data.targets, data.weights):
                 if array is not None:
                     checksum = zlib.crc32(np.ascontiguousarray(to_host(array)).data, checksum)
@@ -87,17 +107,23 @@ def prepare(
     values = targets.read(answers)
     if not isinstance(x, Table):  # before the split, so that the row named is the user's
         dtype = np.dtype("float64" if options.scale else options.dtype)
-        get_backend("numpy").refuse_non_finite(x.reshape(len(x), -1), dtype)
+        checker = backend if on_gpu(x) == (backend.xp is not np) else get_backend("numpy")
+        for start, block in blocks(x, CHECKED_CELLS):
+            block = checker.asarray(block, stored_type(block.dtype))
+            checker.refuse_non_finite(block, dtype, first_row=start)
     weights = None
     if sample_weight is not None:
         weights = relative_weights(to_host(one_for_each_row(sample_weight, "sample_weight", len(x), backend)))
     rows, aside = _split(values, weights, targets.task, options, wanted=validation is None)
-    training = x[rows]
+    training, training_weights = x[rows], None if weights is None else weights[rows]
     if fitted:
         preprocessing, architecture = fitted
     else:
-        encoder = _fit_encoder(training, _targets_among(x, answers), options, more_to_come)
-        preprocessing = Preprocessing(encoder, targets.fitted(values[rows], options.scale))
+        encoder = _fit_encoder(training, _targets_among(x, answers), options, more_to_come, training_weights)
+        positive = options.output == "exp" or options.loss == "poisson"
+        preprocessing = Preprocessing(
+            encoder, targets.fitted(values[rows], options.scale, training_weights, positive)
+        )
     encoder, targets = preprocessing
     shape = defaults.network_options(options, targets, len(training), encoder.width)
     if fitted:
@@ -124,7 +150,7 @@ def prepare(
             raise ValueError(f"in the validation set, {error}") from error
     elif len(aside):
         held_out = dataset(x[aside], values[aside], None if weights is None else weights[aside])
-    train = dataset(training, values[rows], None if weights is None else weights[rows])
+    train = dataset(training, values[rows], training_weights)
     return Problem(
         preprocessing,
         backend,
@@ -173,11 +199,17 @@ def _targets_among(x: Table | Array, answers: Table) -> list[str]:
     return [name for name, a, b in pairs if a is b or np.array_equal(Cells.of(a).codes, Cells.of(b).codes)]
 
 
-def _fit_encoder(x: Table | Array, target_names: list[str], options: Options, more_to_come: bool) -> Encoder:
+def _fit_encoder(
+    x: Table | Array,
+    target_names: list[str],
+    options: Options,
+    more_to_come: bool,
+    weights: np.ndarray | None,
+) -> Encoder:
     if not isinstance(x, Table):
         if options.drop or options.keep or options.categorical or options.na:
             raise ValueError("drop, keep, categorical and na are for tables, and this data is an array")
-        return ArrayEncoder.fit(x, options.scale)
+        return ArrayEncoder.fit(x, options.scale, weights=weights)
     drop, keep, categorical = (
         [x.find(name, or_position=True) for name in names]
         for names in (options.drop, options.keep, options.categorical)

@@ -85,48 +85,70 @@ def stop_on_validation_loss(run: Run, trainer: Trainer) -> None:
     run.stopped = run.epochs_done - run.best_epoch >= run.patience
 
 
+class Referee:
+    """Ends each epoch of a run: scores the validation rows, writes the history and asks the policy."""
+
+    def __init__(
+        self, network: Network, problem: Problem, run: Run, policy: Policy = stop_on_validation_loss
+    ) -> None:
+        self.engine, self.held_out, self.run, self.policy = network.engine, problem.validation, run, policy
+        averages = self.held_out and run.patience
+        self.judged = network.backend.engine(network.architecture) if averages else self.engine
+
+    def end_epoch(self, trainer: Trainer) -> None:
+        run, engine, judged, average = self.run, self.engine, self.judged, None
+        if judged is not engine:
+            average = run.average_with(engine.read(engine.parameters))
+            judged.write(judged.parameters, average)
+        if self.held_out:
+            cost, outputs = evaluation.cost_and_outputs(judged, self.held_out)
+            cost, accuracy = trainer.agree((cost, evaluation.accuracy(judged, self.held_out, outputs)))
+        with uninterrupted():
+            run.history.loss.append(trainer.end_epoch())
+            run.average = average
+            if self.held_out:
+                run.history.val_loss.append(cost)
+                run.history.val_accuracy.append(accuracy)
+            self.policy(run, trainer)
+
+    def take_up_last_weights(self) -> None:
+        with uninterrupted():
+            if self.run.last is not None:
+                self.engine.write(self.engine.parameters, self.run.last)
+                self.run.last = None
+
+    def put_in_best_weights(self) -> None:
+        with uninterrupted():
+            if self.run.best is not None and self.run.last is None:
+                self.run.last = self.engine.read(self.engine.parameters)
+                self.engine.write(self.engine.parameters, self.run.best)
+
+
 def train(
     network: Network,
     problem: Problem,
     run: Run,
-    policy: Policy = stop_on_validation_loss,
-    callback: Callback | None = None,
-    on_progress: Callable[[float], None] | None = None,
+    policy: Policy,
+    callback: Callback | None,
+    on_progress: Callable[[float], None] | None,
+    distributed: bool,
 ) -> None:
     """Take `run` to its end. However this returns, the network then holds the best weights.
 
     `on_progress` hears the number of epochs done, with its fraction. It and `callback` may save the model.
     """
-    engine, settings = network.engine, problem.plan.settings
+    referee, settings = Referee(network, problem, run, policy), problem.plan.settings
     schedule = replace(settings.schedule, first_epoch=run.first_epoch, epochs=run.epochs)
     report = on_progress and (lambda share: on_progress(run.epochs_done + share))
-    held_out, average = problem.validation, None
-    judged = network.backend.engine(network.architecture) if held_out and run.patience else engine
     try:
-        with uninterrupted():
-            if run.last is not None:
-                engine.write(engine.parameters, run.last)
-                run.last = None
-        trainer = network.trainer(problem.train, replace(settings, schedule=schedule))
+        referee.take_up_last_weights()
+        trainer = network.trainer(
+            problem.train, replace(settings, schedule=schedule, distributed=distributed)
+        )
         while not run.finished:
             trainer.run_steps(report)
-            if judged is not engine:
-                average = run.average_with(engine.read(engine.parameters))
-                judged.write(judged.parameters, average)
-            if held_out:
-                cost, outputs = evaluation.cost_and_outputs(judged, held_out)
-                accuracy = evaluation.accuracy(judged, held_out, outputs)
-            with uninterrupted():
-                run.history.loss.append(trainer.end_epoch())
-                run.average = average
-                if held_out:
-                    run.history.val_loss.append(cost)
-                    run.history.val_accuracy.append(accuracy)
-                policy(run, trainer)
-            if callback and callback(run.history):
+            referee.end_epoch(trainer)
+            if trainer.agree(bool(callback and callback(run.history))):
                 break
     finally:
-        with uninterrupted():
-            if run.best is not None and run.last is None:
-                run.last = engine.read(engine.parameters)
-                engine.write(engine.parameters, run.best)
+        referee.put_in_best_weights()

@@ -17,6 +17,11 @@ class Clock:
     def left(self) -> float:
         return self._start + self.budget - perf_counter()
 
+    def allows(self, words: str) -> bool:
+        """Report, and say whether any time is left."""
+        self.report(words)
+        return self.left > 0
+
     def report(self, words: str) -> None:
         if self.on_progress:
             self.on_progress(self.budget - self.left, words)

@@ -1,14 +1,15 @@
 """Training the runs that the search asks for, until it is content or the budget is spent."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from time import perf_counter
 
 from gpunn import evaluation
-from gpunn.model import defaults
+from gpunn.model.defaults import Plan
 from gpunn.model.options import Options
 from gpunn.model.problem import Problem
+from gpunn.model.run import Referee, Run
 from gpunn.tuning.clock import Clock
 from gpunn.tuning.results import Result, Study
 from gpunn.tuning.search import Candidate, Trial, ladder, next_trials
@@ -44,15 +45,18 @@ class Race:
     def _epoch_seconds(self, result: Result) -> float:
         return self.study.rows / (result.samples_per_second or 0) + self.validation_seconds[result.device]
 
+    def _plan(self, batch_size: int) -> Plan:
+        problem = next(iter(self.problems.values()))
+        return problem.planned_for(replace(self.options, batch_size=batch_size)).plan
+
     def _candidate(self, result: Result) -> Candidate:
-        plan = defaults.plan(
-            replace(self.options, batch_size=result.batch_size), self.study.rows, self.study.sizes[0]
+        plan, tune = (
+            self._plan(result.batch_size),
+            self.options.lr is None and isinstance(self.options.optimizer, str),
         )
-        tune = self.options.lr is None and isinstance(self.options.optimizer, str)
-        # The square-root rule is only where the search starts.
-        factor = math.sqrt(result.batch_size / (self.usual.batch_size or self.study.rows)) if tune else 1
-        rate = self.usual.optimizer.lr * min(factor, 2)
-        return Candidate(result.batch_size, rate, plan.epochs, self._epoch_seconds(result), tune)
+        return Candidate(
+            result.batch_size, plan.settings.optimizer.lr, plan.epochs, self._epoch_seconds(result), tune
+        )
 
     def run(self) -> None:
         candidates = list(self.homes)
@@ -92,34 +96,21 @@ class Race:
         return next(((c, ts) for c, ts in choices if len(ts) * ts[0].epochs * c.epoch_seconds < left), None)
 
     def _try(self, candidate: Candidate, trials: list[Trial]) -> None:
-        problem, epochs = self.homes[candidate], trials[0].epochs
-        settings = replace(
-            self.usual, batch_size=candidate.batch_size, schedule=replace(self.usual.schedule, epochs=epochs)
-        )
         try:
-            members = [
-                Member(
-                    problem.new_network(seed=self.options.seed + trial.seed),
-                    replace(
-                        settings, optimizer=replace(settings.optimizer, lr=candidate.rate(trial.rate_step))
-                    ),
-                )
-                for trial in trials
-            ]
-            group = Group(members, problem.train)
-            for _ in range(epochs):
-                self.clock.report(f"batch size {candidate.batch_size}, {epochs} epochs")
-                if self.clock.left <= 0:
-                    return
-                group.run_epoch()
-            scores = [-math.inf if m.error else problem.judge(m.network).score for m in members]
+            scores = train_trials(
+                self.homes[candidate],
+                self._plan(candidate.batch_size),
+                trials[0].epochs,
+                [(self.options.seed + trial.seed, candidate.rate(trial.rate_step)) for trial in trials],
+                lambda: self.clock.allows(f"batch size {candidate.batch_size}, {trials[0].epochs} epochs"),
+            )
         except MemoryError:
             scores = [-math.inf] * len(trials)
             for result in self.study.results:
                 if result.batch_size == candidate.batch_size:
                     result.note = "out of memory"
-        for trial, score in zip(trials, scores, strict=True):
-            candidate.record(trial, -math.inf if math.isnan(score) else score)
+        for trial, score in zip(trials, scores, strict=False):
+            candidate.record(trial, score)
 
     def _fill_in(self) -> None:
         study, (target, _) = self.study, self._target()
@@ -147,6 +138,31 @@ class Race:
                 result.note = (
                     result.note or f"short after {max(candidate.scores) * self._epoch_seconds(result):.3g} s"
                 )
+
+
+def train_trials(
+    problem: Problem, plan: Plan, epochs: int, runs: Sequence[tuple[int, float]], go_on: Callable[[], bool]
+) -> list[float]:
+    """The score that `Model.fit` ends with for each seed and learning rate; none if `go_on` said to stop."""
+    settings = replace(plan.settings, schedule=replace(plan.settings.schedule, epochs=epochs))
+    members = [
+        Member(
+            problem.new_network(seed=seed), replace(settings, optimizer=replace(settings.optimizer, lr=rate))
+        )
+        for seed, rate in runs
+    ]
+    referees = {
+        member: Referee(member.network, problem, Run(0, epochs, plan.patience, 0)) for member in members
+    }
+    group = Group(members, problem.train)
+    for _ in range(epochs):
+        if not go_on():
+            return []
+        group.run_epoch(lambda member, trainer: referees[member].end_epoch(trainer))
+    for referee in referees.values():
+        referee.put_in_best_weights()
+    scores = [math.nan if member.error else problem.judge(member.network).score for member in members]
+    return [-math.inf if math.isnan(score) else score for score in scores]
 
 
 def _validation_seconds(problem: Problem) -> float:

@@ -37,7 +37,7 @@ class Study:
 
     @property
     def recommended(self) -> Result | None:
-        """The quickest to the target. Failing that the best score, or with no scores the most samples a second."""
+        """The quickest to the target; or else the best score; or else the most samples a second."""
         if reached := [r for r in self.results if r.seconds_to_target is not None]:
             # One lucky seed does not outrank a time that several have confirmed.
             return min(reached, key=lambda r: (r.seeds == 1, r.seconds_to_target))
@@ -64,7 +64,7 @@ class Study:
 
     @property
     def gpu_wins_from(self) -> int | None:
-        """The batch size from which on a GPU is faster than the CPU, if both were measured and there is one."""
+        """The batch size from which a GPU is faster than the CPU, if both were measured and it is."""
         start = None
         for gpu, cpu, batch_size in self._head_to_head():
             start = (start or batch_size) if gpu > cpu else None

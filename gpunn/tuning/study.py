@@ -9,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from gpunn.architecture import Architecture
 from gpunn.backends import get_backend
 from gpunn.backends.operations import Dataset
+from gpunn.data.targets import Targets
 from gpunn.errors import check_integer
 from gpunn.model import defaults
 from gpunn.model.model import Model
@@ -44,7 +46,7 @@ def study_batch_sizes(
     validation: tuple[Any, Any] | None = None,
     **options: Any,
 ) -> Study:
-    """Find the batch size that reaches a target validation score soonest, retuning the learning rate for each.
+    """Find the batch size that reaches a target score soonest, retuning the learning rate for each.
 
     Parameters
     ----------
@@ -108,16 +110,21 @@ def study_layers(
     batch_sizes: Iterable[int] | None = None,
 ) -> Study:
     """Throughput alone, for a network of these sizes on made-up rows."""
-    task = "multiclass" if sizes[-1] > 1 else "binary"
-    shape = defaults.network_options(
-        replace(options, hidden=tuple(sizes[1:-1])), task, 0, sizes[0], sizes[-1]
-    )
+    Architecture.build(sizes)  # refuses absurd sizes before anything is made
+    targets = Targets("multiclass" if sizes[-1] > 1 else "binary", ["y"], np.arange(max(2, sizes[-1])))
+    shape = defaults.network_options(replace(options, hidden=tuple(sizes[1:-1])), targets, 0, sizes[0])
     networks = [Network(**shape, device=name) for name in devices]
     asked = _candidates(batch_sizes, max(SYNTHETIC_ELEMENTS * 10 // sizes[0], 1))
     rows, random = max(*asked, min(SYNTHETIC_ROWS, SYNTHETIC_ELEMENTS // sizes[0])), np.random.default_rng(0)
     X, y = random.random((rows, sizes[0]), np.float32), random.integers(max(2, sizes[-1]), size=rows)
     setups = [(partial(Network, **shape, device=net.device), net.dataset(X, y)) for net in networks]
-    return _time_all(setups, defaults.plan(options, rows, sizes[0]).settings, asked, clock, 1)
+    return _time_all(
+        setups,
+        defaults.plan(replace(options, hidden=tuple(sizes[1:-1])), targets.task, rows, list(sizes)).settings,
+        asked,
+        clock,
+        1,
+    )
 
 
 def _candidates(batch_sizes: Iterable[int] | None, rows: int) -> list[int]:

@@ -15,7 +15,7 @@ from gpunn.training import Settings, Trainer
 MAX_MEMBERS = 100_000
 
 
-@dataclass
+@dataclass(eq=False)
 class Member:
     """One network of a sweep. If it diverged, `error` says so and `network` has its last good weights."""
 
@@ -96,7 +96,9 @@ def sweep(
     group = Group(members, first.dataset(X, y, sample_weight))
     held_out = first.validation_set(validation)
     for _ in range(epochs):
-        group.run_epoch(held_out)
+        group.run_epoch(
+            lambda member, trainer: member.history.add_epoch(trainer.end_epoch(), trainer.engine, held_out)
+        )
     return members
 
 
@@ -107,7 +109,7 @@ class Group:
         self._data = data
         self._running = [(member, member.network.trainer(data, member.settings)) for member in members]
 
-    def run_epoch(self, validation: Dataset | None = None) -> None:
+    def run_epoch(self, end_epoch: Callable[[Member, Trainer], None]) -> None:
         # A stream is read by one member at a time, so that only its windows are in memory.
         if isinstance(self._data, Stream) or any(trainer.runs_in_parts for _, trainer in self._running):
             self._each(lambda _, trainer: trainer.run_steps())
@@ -115,9 +117,7 @@ class Group:
             self._each(lambda _, trainer: trainer.begin_epoch())
             while self._run_slice():
                 pass
-        self._each(
-            lambda member, trainer: member.history.add_epoch(trainer.end_epoch(), trainer.engine, validation)
-        )
+        self._each(end_epoch)
 
     def _run_slice(self) -> bool:
         jobs: dict[Trainer, Job] = {t: job for _, t in self._running if (job := t.next_job())}

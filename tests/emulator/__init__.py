@@ -26,16 +26,20 @@ vars(cupy).update(
     asarray=arrays.asarray,
     from_dlpack=arrays.from_dlpack,
     may_share_memory=arrays.may_share_memory,
+    get_default_memory_pool=arrays.MemoryPool,
     RawModule=launching.RawModule,
     cuda=SimpleNamespace(
         Device=arrays.Device,
+        alloc_pinned_memory=lambda size: bytearray(size),
         Stream=launching.Stream,
         get_current_stream=launching.get_current_stream,
         nvrtc=build.Nvrtc(MACHINE.calls),
         memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError),
         driver=SimpleNamespace(CUDADriverError=CUDARuntimeError),
         runtime=SimpleNamespace(
-            CUDARuntimeError=CUDARuntimeError, getDeviceProperties=lambda device: {"name": b"an emulated GPU"}
+            CUDARuntimeError=CUDARuntimeError,
+            memGetInfo=lambda: (MACHINE.largest_allocation,) * 2,
+            getDeviceProperties=lambda device: {"name": b"an emulated GPU"},
         ),
     ),
 )

@@ -52,6 +52,17 @@ class Device:
         return {"MultiProcessorCount": multiprocessors, "MaxSharedMemoryPerBlockOptin": shared_bytes}
 
 
+class MemoryPool:
+    def free_all_blocks(self):
+        pass
+
+    def free_bytes(self):
+        return 0
+
+    def total_bytes(self):
+        return sum(memory.size for memory in list(MACHINE.allocations.values()))
+
+
 class ndarray:
     __hash__ = None
 
@@ -81,10 +92,13 @@ class ndarray:
     def fill(self, value):
         self[...] = value
 
-    def get(self):
+    def get(self, stream=None, order="C", out=None):
         MACHINE.host_call("copy")
         MACHINE.host_call("wait")
-        return self._values.copy()
+        if out is None:
+            return self._values.copy()
+        np.copyto(out, self._values, casting="no")
+        return out
 
     def set(self, arr):
         if not isinstance(arr, np.ndarray) or arr.dtype != self.dtype or arr.shape != self.shape:

@@ -28,7 +28,7 @@ def fit(X, y, **options):
 
 @pytest.fixture(scope="module")
 def model():
-    return fit(FRAME.drop(columns="day"), "price")
+    return fit(FRAME.drop(columns="day"), "price", dtype="float64")
 
 
 def test_columns_are_matched_by_name(model):

@@ -282,7 +282,7 @@ HOLED = np.where(np.arange(99)[:, None] == 77, np.nan, X9)
         ((X9, [*"ab" * 49, None]), "no value in row 98"),
         ((X9, HOLED[:, 0]), "no value in row 77"),
         ((X9, np.ma.masked_equal(Y9, 2)), "no value in row 2"),
-        ((HOLED, Y9), "nan in row 77"),
+        ((HOLED, Y9), "NaN in row 77"),
         ((X9, Y9[1:]), "99 rows but y has 98"),
         ((X9[:0], Y9[:0]), "no rows"),
         ((X9[:, 0], Y9), "one row for each sample"),

@@ -1,6 +1,6 @@
 """The "cpu" backend: NumPy arrays, and kernels compiled for this processor."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -19,7 +19,10 @@ class CpuBackend(Backend):
     description = f"{PROCESSOR}, {INSTRUCTIONS}, {core_count()} cores"
 
     def sigmoid(self, z: np.ndarray, out: np.ndarray, prime: bool) -> None:
-        array_kernels.sigmoid_kernel(z.dtype, prime)(z, out)
+        self.sigmoid_kernel(z.dtype, prime)(z, out)
+
+    def sigmoid_kernel(self, dtype: np.dtype, prime: bool) -> Callable[[np.ndarray, np.ndarray], None]:
+        return array_kernels.sigmoid_kernel(dtype, prime)
 
     def largest_magnitude(self, x: np.ndarray) -> float:
         return array_kernels.largest_magnitude_kernel(x.dtype)(x)

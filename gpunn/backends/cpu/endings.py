@@ -29,7 +29,7 @@ ENDINGS: dict[int, Ending] = {}
 
 
 def key_of(ending: Ending) -> int:
-    """Compiled functions close over this number and not the formula, which would defeat Numba's disk cache."""
+    """Compiled functions close over this number, since a formula would defeat Numba's disk cache."""
     key = int(digest(ending), 16)
     ENDINGS[key] = ending
     return key

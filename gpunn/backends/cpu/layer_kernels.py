@@ -160,9 +160,9 @@ def gradient(op: Any, task_panel: int, first: int, last: int, thread: int) -> fl
     half, panel = _half_and_panel(op, task_panel)
     (column, width), (start, stop) = panel_columns(op.a, op.n_out, panel), half_range(op, half, n_in + 1)
     first, last, base = start + first, min(start + last, stop), column * (n_in + 1)
-    w, other = op.weights + base, (op.gradient if op.gradient else op.moment1) + base
+    w, p2, p3 = op.weights + base, (op.gradient if op.gradient else op.moment1) + base, op.moment2 + base
     delta, scalars, squares = op.delta + column, on_stack(w, 8), 0.0
-    inputs = op.a_in + half * op.half_gap
+    inputs, stride, depth = op.a_in + half * op.half_gap, op.stride, step.rows
     _fill_scalars(op, scalars, step.l2, step.decay)
     for row in range(first, min(last, n_in), STRIP_ROWS):
         rows, at = min(STRIP_ROWS, min(last, n_in) - row), row * width
@@ -173,14 +173,13 @@ def gradient(op: Any, task_panel: int, first: int, last: int, thread: int) -> fl
             for i in range(at, at + rows * width, lanes(w)):
                 total = total + load(w + i) * load(w + i)
             squares += sum_of(total)
-        arrays = (w + at, other + at, op.moment2 + (base + at), scalars)
-        call(op.multiply, arrays + (inputs + row, op.in_stride, delta, op.stride, rows, step.rows, width))
+        a, a_stride = inputs + row, op.in_stride
+        call(op.multiply, (w + at, p2 + at, p3 + at, scalars, a, a_stride, delta, stride, rows, depth, width))
     if first <= n_in < last:
         _fill_scalars(op, scalars, 0.0, 0.0)
         scalars[7], at = 1, n_in * width  # the bias's input
-        arrays = (w + at, other + at, op.moment2 + (base + at), scalars)
-        call(op.multiply, arrays + (scalars + 7, 0, delta, op.stride, 1, step.rows, width))
-    return 0.5 * step.l2 * squares
+        call(op.multiply, (w + at, p2 + at, p3 + at, scalars, scalars + 7, 0, delta, stride, 1, depth, width))
+    return 0.5 * step.l2 * step.penalty * squares
 
 
 @helper

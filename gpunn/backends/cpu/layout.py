@@ -47,8 +47,8 @@ class Layout:
         self.offsets = [0, *accumulate(counts)]  # layer l begins at offsets[l - 1]
         # A transposition reads whole squares, so it may run past the last panel's end.
         self.size = self.offsets[-1] + self.lanes * self.panel
-        # In training, a first layer with many inputs and few outputs is cut in two by its inputs. Each half of
-        # the threads keeps its half of the batch and of the weights, and only Z and δ cross between cores.
+        # In training, a first layer with many inputs and few outputs is cut in two by its inputs. Half the
+        # threads keep half of the batch and of the weights, and only Z and δ cross between cores.
         n_in, n_out = architecture.sizes[:2]
         self.half = round_up(-(-n_in // 2), CACHE_LINE // 4) if n_in >= max(HALVING_INPUTS, 2 * n_out) else 0
         self.half_stride = self.stride_for(self.half)

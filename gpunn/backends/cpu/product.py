@@ -176,7 +176,7 @@ def _transposed_tile(_: Any, key: Any, rows: Any, vectors: Any, operands: Any) -
 
 @cache
 def multiply_transposed_address(ending: Ending, reals: Pointer) -> int:
-    """Of a function that gives Aᵀ B, never stored, to `ending` as its array 1. The others' rows are adjacent."""
+    """Of a function that gives Aᵀ B, never stored, to `ending` as its array 1. The others are contiguous."""
     key, whole = key_of(ending), types.int64
 
     def multiply_transposed(

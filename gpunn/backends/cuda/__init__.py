@@ -29,6 +29,7 @@ def open_gpu(device: str) -> Backend:
 
     gpu = probe.attempt(device, "opening the GPU", lambda: Gpu(cupy, index))
     backend = CudaBackend(device, gpu) if kind == "cuda" else CupyBackend(device, gpu)
+    backend.device_count = count
     probe.attempt(device, "a trial kernel", lambda: _try_kernels(backend, with_product=kind == "cupy"))
     return backend
 

@@ -1,6 +1,10 @@
 """The "cupy" device: CuPy's arrays and products, with gpunn's elementwise kernels."""
 
+import math
+import threading
+from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,12 +18,19 @@ from gpunn.backends.operations import Array
 from gpunn.backends.plain import PlainEngine
 from gpunn.expression import Formula
 
+DATA_SHARE = 0.7  # of the free memory; training needs the rest
+
 
 class CupyBackend(Backend):
     def __init__(self, name: str, gpu: Gpu) -> None:
         self.name, self.gpu, self.xp = name, gpu, gpu.cupy
         self.description = f"{gpu.name} (sm_{gpu.limits.capability}), CuPy {gpu.cupy.__version__}"
         self._elementwise = Elementwise(gpu)
+        self._upload_lock = threading.Lock()
+
+    @cached_property
+    def _upload_stream(self) -> Any:
+        return self.xp.cuda.Stream(non_blocking=True)
 
     def activate(self) -> AbstractContextManager[Any]:
         return self.gpu.activate()
@@ -35,6 +46,35 @@ class CupyBackend(Backend):
     def to_numpy(self, x: Any) -> np.ndarray:
         with self.activate():
             return super().to_numpy(x)
+
+    def has_room_for(self, size: int) -> bool:
+        with self.activate():
+            free = self.xp.cuda.runtime.memGetInfo()[0] + self.xp.get_default_memory_pool().free_bytes()
+        return size <= DATA_SHARE * free
+
+    def pinned_empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        count = math.prod(shape)
+        with self.activate():
+            return np.frombuffer(
+                self.xp.cuda.alloc_pinned_memory(count * dtype.itemsize), dtype, count
+            ).reshape(shape)
+
+    def upload(self, x: np.ndarray) -> Array:
+        staged = self.pinned_empty(x.shape, x.dtype)
+        staged[...] = x
+        # The pool keeps each stream's memory apart, so this one stream's is reused from window to window.
+        with self.activate(), self._upload_lock, self._upload_stream:
+            array = self.gpu.upload(staged)
+            self._upload_stream.synchronize()
+        return array
+
+    def peak_bytes(self, action: Callable[[], None]) -> int:
+        with self.activate():
+            pool = self.xp.get_default_memory_pool()
+            pool.free_all_blocks()
+            before = pool.total_bytes()
+            action()
+            return pool.total_bytes() - before  # the pool keeps what was freed meanwhile
 
     def synchronize(self) -> None:
         # Waiting for the whole device would fail, and spoil the capture, while any thread is capturing.

@@ -40,6 +40,7 @@ def test_every_name_of_the_double_is_cupys(real_cupy):
     assert list(missing(emulator.cupy, real_cupy, "cupy")) == []
     assert list(missing(launching.RawKernel, real_cupy.RawKernel, "RawKernel")) == []
     assert list(missing(launching.Graph, real_cupy.cuda.Graph, "Graph")) == []
+    assert list(missing(arrays.MemoryPool, real_cupy.cuda.MemoryPool, "MemoryPool")) == []
     for attribute in arrays.Device(0).attributes:
         assert hasattr(real_cupy.cuda.runtime, f"cudaDevAttr{attribute}")
     assert real_cupy.cuda.runtime.CUDARuntimeError(2).status == 2
