@@ -26,7 +26,7 @@ vars(cupy).update(
     asarray=arrays.asarray,
     from_dlpack=arrays.from_dlpack,
     may_share_memory=arrays.may_share_memory,
-    get_default_memory_pool=arrays.MemoryPool,
+    get_default_memory_pool=lambda: arrays.MemoryPool(),
     RawModule=launching.RawModule,
     cuda=SimpleNamespace(
         Device=arrays.Device,
