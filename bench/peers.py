@@ -1,6 +1,6 @@
 """gpunn's CPU backend beside JAX, PyTorch and scikit-learn, in one run.
 
-    python bench/peers.py [fit] [random] [forward] [row] [sigmoid] [start] [--json FILE]
+    python bench/peers.py [fit] [random] [forward] [row] [sigmoid] [strain] [start] [--json FILE]
 
 Each contender has a process of its own, and only one runs at a time. Its result is checked against float64
 before it is timed. Rounds are interleaved, and each figure is the median over them.
@@ -232,6 +232,25 @@ def sigmoid_part(arena: Arena, options: argparse.Namespace) -> list[dict[str, An
     ]
 
 
+def strain_part(arena: Arena, options: argparse.Namespace) -> list[dict[str, Any]]:
+    rows = []
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as rival:
+        try:
+            for name in ("default", "wide"):
+                seconds = arena.race(everyone(fitting, WORKLOADS[name]))
+                rows.append(report(f"fit, {name}, beside a busy process", seconds, WORKLOADS[name].steps))
+        finally:
+            rival.kill()
+    # Dead units leave Adam's moments to decay towards denormals, which slow a long run if they arise.
+    workload = replace(WORKLOADS["tabular"], rows=3200)
+    contender, times = Gpunn(workload, *workload.data()), []
+    for _ in range(1010):
+        times.append(timeit.timeit(contender.epoch, number=1) / workload.steps * 1e6)
+    early, late = statistics.median(times[1:11]), statistics.median(times[-10:])
+    print(f"µs a step: {early:.1f} from step 100, {late:.1f} from step 100,000")
+    return [*rows, {"title": "a long run", "early": early, "late": late}]
+
+
 def whole_process(*arguments: str) -> Callable[[], Any]:
     return lambda: subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
 
@@ -261,6 +280,7 @@ PARTS = {
     "forward": forward_part,
     "row": row_part,
     "sigmoid": sigmoid_part,
+    "strain": strain_part,
     "start": start_part,
 }
 

@@ -55,7 +55,7 @@ class Backend(ABC):
         """As `asarray`, for a background thread: it does not wait for, or hold up, the device's work."""
         return self.asarray(x)
 
-    def peak_bytes(self, action: Callable[[], None]) -> int:
+    def peak_bytes(self, action: Callable[[], object]) -> int:
         """The most memory on this device that `action` holds at once, beyond what was held before."""
         import tracemalloc
 

@@ -55,8 +55,6 @@ def is_stochastic(estimator: "BaseMLP") -> bool:
 
 @dataclass(kw_only=True, repr=False, eq=False)
 class BaseMLP(BaseEstimator, ABC):
-    hidden_layer_sizes: Any = (100,)
-    activation: str = "relu"
     solver: str = "adam"
     alpha: float = 0.0001
     batch_size: Any = "auto"
@@ -91,7 +89,9 @@ class BaseMLP(BaseEstimator, ABC):
         "dropout": [Interval(Real, 0, 1, closed="left")],
         "scale": ["boolean"],
     }
-    if TYPE_CHECKING:
+    if TYPE_CHECKING:  # each estimator declares the first two, at its own positions
+        hidden_layer_sizes: Any = (100,)
+        activation: str = "relu"
         model_: Model = field(init=False)
         _coefficients: Coefficients = field(init=False)
     coefs_ = _coefficients_property("coefs_")

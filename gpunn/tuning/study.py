@@ -151,8 +151,8 @@ def _time_all(
         peaks[example.device] = peak_flops(example.backend, shape.dtype.name, shape.precision)
         for batch_size in batch_sizes:
             results.append(result := Result(example.device, batch_size))
-            # A measurement is two steps at least, and a row costs no more in a larger batch.
-            if results[1:] and clock.left < seconds + 2 * batch_size * slowest:
+            # A measurement is four steps at least, and a row costs no more in a larger batch.
+            if results[1:] and clock.left < 2 * seconds + 4 * batch_size * slowest:
                 result.note = NO_TIME
                 continue
             clock.report(f"timing batch size {batch_size} on {example.device}")

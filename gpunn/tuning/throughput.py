@@ -15,7 +15,7 @@ from gpunn.training import Settings, Trainer
 
 SAMPLES = 5
 HARMLESS_RATE = 1e-9  # the speed does not depend on the rate, and at this one nothing diverges
-PEAK_SECONDS = 0.01
+PEAK_SIZES, PEAK_SECONDS = (512, 1024, 2048, 4096), 0.01
 
 
 @dataclass(frozen=True)
@@ -29,20 +29,25 @@ class _Enough(Exception):
     pass
 
 
-def warm_up(network: Network, data: Dataset, settings: Settings) -> Trainer:
-    """A trainer that has run its first slice, and so has compiled and allocated all that it needs."""
+def warm_up(network: Network, data: Dataset, settings: Settings, seconds: float = 0) -> Trainer:
+    """A trainer that has compiled and allocated what it needs, with slices of about `seconds` at most."""
     trainer = network.trainer(
         data, replace(settings, optimizer=replace(settings.optimizer, lr=HARMLESS_RATE))
     )
+    usual, trainer.slice_steps = trainer.slice_steps, 1
     _train_for(trainer, 0)
+    while seconds and trainer.slice_steps < usual:
+        (start, _), (end, _) = _train_for(trainer, 0)
+        if 2 * (end - start) >= seconds:
+            break
+        trainer.slice_steps = min(usual, 4 * trainer.slice_steps)
     return trainer
 
 
 def measure_throughput(network: Network, data: Dataset, settings: Settings, seconds: float) -> Throughput:
-    """Train a new `network` as `fit` would for about `seconds`, after a first slice that is not timed."""
-    trainers: list[Trainer] = []
-    peak = network.backend.peak_bytes(lambda: trainers.append(warm_up(network, data, settings)))
-    marks = _train_for(trainers[0], seconds)
+    """Train a new `network` as `fit` would for about `seconds`, after slices that are not timed."""
+    peak = network.backend.peak_bytes(lambda: warm_up(network, data, settings))
+    marks = _train_for(warm_up(network, data, settings, seconds / SAMPLES), seconds)
     ends = np.unique(np.linspace(0, len(marks) - 1, SAMPLES + 1).round().astype(int))
     speeds = [(marks[b][1] - marks[a][1]) / (marks[b][0] - marks[a][0]) for a, b in pairwise(ends)]
     median = statistics.median(speeds)
@@ -74,7 +79,7 @@ def flops_per_sample(sizes: tuple[int, ...]) -> int:
 def peak_flops(backend: Backend, dtype: str, precision: str) -> float:
     """The best rate of a large square product, grown until it lasts long enough to time."""
     best = 0.0
-    for size in (512, 1024, 2048, 4096):
+    for size in PEAK_SIZES:
         network = Network(
             [size, size], output="identity", device=backend.name, dtype=dtype, precision=precision
         )

@@ -68,7 +68,7 @@ class CupyBackend(Backend):
             self._upload_stream.synchronize()
         return array
 
-    def peak_bytes(self, action: Callable[[], None]) -> int:
+    def peak_bytes(self, action: Callable[[], object]) -> int:
         with self.activate():
             pool = self.xp.get_default_memory_pool()
             pool.free_all_blocks()

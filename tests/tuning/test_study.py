@@ -1,0 +1,194 @@
+import csv
+import io
+import json
+import math
+import shlex
+
+import numpy as np
+import pytest
+
+import gpunn
+from gpunn.backends.cpu.engine import CpuEngine
+from gpunn.cli import main
+from gpunn.data.sources import DIGITS
+from gpunn.tuning import clock, race, throughput
+from gpunn.tuning.results import Result, Study
+from gpunn.tuning.search import Candidate, ladder, next_trials
+from gpunn.tuning.study import NO_TIME
+from tests.helpers import problem
+
+with np.load(DIGITS) as _digits:
+    DATA = _digits["X"], _digits["y"]
+STEP_SECONDS, ROW_SECONDS = 1e-3, 1e-5
+
+
+@pytest.fixture(autouse=True)
+def seconds(monkeypatch):
+    """A clock that counts work, so that no test depends on how fast this machine is."""
+    now, run, forward = [0.0], CpuEngine.run, CpuEngine.forward
+
+    def timed_run(engine, job):
+        now[0] += STEP_SECONDS * len(job.steps) + ROW_SECONDS * job.steps["rows"].sum()
+        return run(engine, job)
+
+    def timed_forward(engine, program, x, scaling):
+        now[0] += ROW_SECONDS * len(x)
+        return forward(engine, program, x, scaling)
+
+    monkeypatch.setenv("GPUNN_DEVICE", "cpu")
+    monkeypatch.setattr(CpuEngine, "run", timed_run)
+    monkeypatch.setattr(CpuEngine, "forward", timed_forward)
+    for module in (clock, race, throughput):
+        monkeypatch.setattr(module, "perf_counter", lambda: now[0])
+    return now
+
+
+def study(*data, **options):
+    return gpunn.study_batch_sizes(*(data or DATA), **{"hidden": [32], **options})
+
+
+def test_batches_are_ranked_by_time_to_the_target_and_not_by_speed():
+    found = study(batch_sizes=[4, 128, 10_000], target=0.95, optimizer="sgd", epochs=32)
+    small, middle, full = found.results
+    assert full.batch_size == found.rows
+    assert small.samples_per_second < middle.samples_per_second < full.samples_per_second
+    assert found.recommended is middle
+    assert small.lr < middle.lr
+    assert middle.steps_to_target == middle.epochs_to_target * math.ceil(found.rows / 128)
+    assert middle.step_seconds == pytest.approx(STEP_SECONDS + 128 * ROW_SECONDS, rel=0.1)
+
+
+def test_training_as_recommended_gives_what_the_study_saw():
+    found = study(batch_sizes=[16, 128])
+    assert found.target < max(result.best_score for result in found.results)
+    scores = []
+    for seed in range(5):
+        model = gpunn.Model([32], **found.recommended_options)
+        prepared = model.prepare(*DATA)
+        prepared.network_options["seed"] = seed
+        scores.append(prepared.judge(model.start(prepared).train(prepared).network).score)
+    assert np.quantile(scores, 0.25) >= found.target
+
+
+def test_no_candidate_is_above_the_row_count():
+    found = study(*problem([5, 3], 100), budget=5)
+    assert [result.batch_size for result in found.results] == [8, 16, 32, 64, found.rows]
+    assert found.rows <= 100
+
+
+def test_a_candidate_that_runs_out_of_memory_is_recorded_and_the_rest_go_on(monkeypatch):
+    run = CpuEngine.run
+
+    def run_if_small(engine, job):
+        if job.batch_size == 512:
+            raise MemoryError
+        return run(engine, job)
+
+    monkeypatch.setattr(CpuEngine, "run", run_if_small)
+    small, large, larger = study(batch_sizes=[64, 512, 1024], target=0.8).results
+    assert (large.note, large.samples_per_second) == ("out of memory", None)
+    assert small.seconds_to_target
+    assert larger.samples_per_second
+
+
+@pytest.mark.parametrize("budget", [1, 5])
+def test_the_budget_is_kept_with_what_was_measured(seconds, budget):
+    found = study(budget=budget)
+    assert 0.8 * budget < seconds[0] <= 1.05 * budget
+    assert found.recommended.samples_per_second
+    assert all(result.samples_per_second or result.note == NO_TIME for result in found.results)
+
+
+def test_an_unreachable_target_and_a_diverging_rate_are_said_plainly():
+    assert "None reached validation accuracy 1.0000" in str(
+        study(*problem([5, 3], 400), batch_sizes=[64], target=1)
+    )
+    wild = study(DATA[0], DATA[1] + 0.5, batch_sizes=[8], activation="identity", optimizer="sgd", lr=1e6)
+    assert wild.results[0].note == "diverged"
+    assert wild.recommended.lr is None
+
+
+def test_the_search_finds_the_shortest_run_and_spends_little_on_a_slow_candidate():
+    def score(trial):  # the best rate is four times the first guess
+        return 1 - 1 / trial.epochs - 0.01 * (trial.rate_step - 2) ** 2
+
+    quick, slow = Candidate(64, 0.01, 64, 1.0), Candidate(8, 0.01, 64, 10.0)
+    while quick.epochs_to(0.9) is None or quick.wanted(0.9, 0.001, 3):
+        candidate, trials = next_trials([quick, slow], 0.9, 0.001)[0]
+        for trial in trials:
+            candidate.record(trial, score(trial))
+    assert ladder(64)[:8] == [1, 2, 3, 4, 6, 8, 11, 16]
+    assert (quick.epochs_to(0.9), quick.rate(quick.best_step(11))) == (11, 0.04)
+    assert max(slow.scores) <= 2
+
+
+def test_the_batch_size_from_which_the_gpu_wins():
+    speeds = {"cuda": [5, 1, 9, 9], "cpu": [2, 2, 3, 4]}
+    results = [Result(d, 2**i, s) for d, row in speeds.items() for i, s in enumerate(row)]
+    assert "The GPU beats the CPU from batch size 4." in Study((2, 2), 8, results, {}).lines()
+    assert Study((2, 2), 8, results[4:], {}).gpu_wins_from is None
+
+
+def test_two_devices(emulated, monkeypatch, seconds):
+    def tick():
+        seconds[0] += 0.01
+        return seconds[0]
+
+    for module in (clock, race, throughput):
+        monkeypatch.setattr(module, "perf_counter", tick)
+    monkeypatch.setattr(throughput, "PEAK_SIZES", (16,))
+    found = study(*problem([4, 3], 60), hidden=[4], devices=["cuda", "cpu"], batch_sizes=[25], epochs=2)
+    on_gpu, on_cpu = found.results
+    assert (on_gpu.device, on_cpu.device) == ("cuda", "cpu")
+    assert on_gpu.steps_to_target == on_cpu.steps_to_target > 0
+    assert min(on_gpu.peak_memory_bytes, on_cpu.peak_memory_bytes) > 4 * 35
+
+
+def command(capsys, *arguments):
+    with pytest.raises(SystemExit) as stop:
+        main(list(arguments))
+    return stop.value.code, *capsys.readouterr()
+
+
+def test_the_printed_command_applies_the_recommendation(capsys, tmp_path):
+    options = ["--hidden", "16", "--no-early-stopping", "--batch-sizes", "16,128", "--budget", "8"]
+    status, out, _ = command(capsys, "bench", *options, "--json", "--plot", str(tmp_path / "study.png"))
+    found = json.loads(out)
+    assert status == 0
+    assert [row["batch_size"] for row in found["results"] if row["samples_per_second"]] == [16, 128]
+    assert (tmp_path / "study.png").read_bytes().startswith(b"\x89PNG")
+    trained = json.loads(command(capsys, *shlex.split(found["command"])[1:], "--json")[1])
+    assert (trained["batch_size"], trained["sizes"]) == (found["recommended_batch_size"], [64, 16, 10])
+
+
+def test_throughput_needs_only_layer_sizes(capsys):
+    status, out, err = command(
+        capsys, "bench", "--throughput-only", "--layers", "9,5,1", "--batch-sizes", "1,50", "--csv"
+    )
+    speeds = [float(row["samples_per_second"]) for row in csv.DictReader(io.StringIO(out))]
+    assert status == 0
+    assert speeds == pytest.approx([size / (STEP_SECONDS + size * ROW_SECONDS) for size in (1, 50)], rel=0.01)
+    assert "may not learn soonest" in err
+
+
+def test_train_with_an_automatic_batch_size_resumes_without_a_second_study(capsys, tmp_path):
+    options = ["train", "--hidden", "16", "--batch-size", "auto", "--out", str(tmp_path / "m"), "--json"]
+    _, out, err = command(capsys, *options, "--epochs", "4")
+    same = ["--hidden", "16", "--epochs", "4", "--budget", "15", "--json"]
+    assert "Studying" in err
+    assert (
+        json.loads(out)["batch_size"]
+        == json.loads(command(capsys, "bench", *same)[1])["recommended_batch_size"]
+    )
+    _, more, err = command(capsys, *options, "--epochs", "6", "--resume")
+    assert "Studying" not in err
+    assert (json.loads(more)["batch_size"], json.loads(more)["epochs"]) == (json.loads(out)["batch_size"], 6)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ["--budget 0", "--batch-sizes 8,x", "--batch-sizes 0", "--layers 5", "--layers 5,2 --hidden 3",
+     "--json --csv", "--target-score 90", "--batch-size 8", "--device tpu"],
+)  # fmt: skip
+def test_bad_usage(capsys, arguments):
+    assert command(capsys, "bench", *arguments.split())[0] == 2
