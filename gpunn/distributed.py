@@ -96,12 +96,12 @@ class Ranks:
                     "whole data, the same seed and options, and the same kind of device"
                 )
 
-    def abort(self, cause: BaseException | str) -> NoReturn:
+    def abort(self, cause: BaseException | str, status: int = 1) -> NoReturn:
         """End the whole job, because the other ranks would wait for this one for ever."""
         message = cause if isinstance(cause, str) else f"{type(cause).__name__}: {cause}"
         print(f"gpunn: rank {self.rank} failed: {message}", file=sys.stderr, flush=True)
         time.sleep(0.2)  # mpiexec drops output that it has not yet passed on
-        self._world.Abort(130 if isinstance(cause, KeyboardInterrupt) else 1)
+        self._world.Abort(130 if isinstance(cause, KeyboardInterrupt) else status)
 
 
 @cache
@@ -110,10 +110,10 @@ def join() -> Ranks:
     return Ranks()
 
 
-def abort_if_joined(message: str) -> None:
+def abort_if_joined(message: str, status: int = 1) -> None:
     """For a program that handles an error itself and is about to exit."""
     if join.cache_info().currsize and join().size > 1:
-        join().abort(message)
+        join().abort(message, status)
 
 
 @contextmanager

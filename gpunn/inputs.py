@@ -52,10 +52,9 @@ def as_features(
     stored = stored_type(x.dtype)
     size = len(x) * width * stored.itemsize
     if size > streaming.WINDOW_BYTES and not on_gpu(x):
-        if isinstance(x, HostRows):
-            return Stream(x, scaling=scaling, backend=backend, stored=stored)
-        if not backend.has_room_for(size):
-            return Stream(HostRows(x), scaling=scaling, backend=backend, stored=stored)
+        rows = x if isinstance(x, HostRows) else HostRows(x)
+        if rows.is_streamed or not backend.has_room_for(size):
+            return Stream(rows, scaling=scaling, backend=backend, stored=stored)
     x = backend.asarray(x.read() if isinstance(x, HostRows) else x, stored)
     return x if x.ndim == 2 else x.reshape(len(x), width)
 

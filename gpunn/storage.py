@@ -1,11 +1,13 @@
 """The model file: one safetensors file whose `gpunn` metadata entry is JSON. See docs/model-file.md."""
 
+import glob
 import json
 import os
 import secrets
 import shutil
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +16,7 @@ import numpy as np
 from gpunn.version import __version__
 
 FORMAT_VERSION = 1
+STALE_SECONDS = 600  # no live save leaves its draft untouched for this long
 PathLike = str | os.PathLike[str]
 
 
@@ -31,9 +34,19 @@ class Contents(NamedTuple):
         return tensor
 
 
+def remove_drafts(path: PathLike, idle_seconds: float) -> None:
+    """Delete what killed saves to `path` left behind."""
+    target = Path(path).resolve()
+    for draft in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 8}.tmp"):
+        with suppress(OSError):  # it is another user's, or has just been renamed
+            if time.time() - draft.stat().st_mtime >= idle_seconds:
+                draft.unlink()
+
+
 def write_atomically(path: PathLike, data: bytes) -> None:
     """Replace the file at `path` in one step, so that a kill or a full disk leaves the earlier one whole."""
     target = Path(path).resolve()
+    remove_drafts(target, STALE_SECONDS)
     draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}.tmp")
     try:
         with draft.open("xb") as file:

@@ -3,15 +3,17 @@
 Every pass over data goes through windows. A dataset that is on the device is its own single window.
 """
 
+import errno
 import math
 import mmap
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -58,8 +60,14 @@ class HostRows:
     def __getitem__(self, rows: slice | np.ndarray) -> "HostRows":
         own: Any = self.rows
         if isinstance(own, range) and not isinstance(rows, slice):
-            return HostRows(self.source, own.start + own.step * rows)
+            picked = own.start + own.step * np.asarray(rows, np.intp)
+            return HostRows(self.source, picked.astype(np.min_scalar_type(self.source.shape[0])))
         return HostRows(self.source, own[rows])
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether these rows should stay where they are even if the device has room."""
+        return is_sparse(self.source) or _is_large_mapping(self.source)
 
     def read(self) -> np.ndarray:
         """As a matrix."""
@@ -127,16 +135,9 @@ class Buckets:
             0,
             *accumulate(0 if a is None else _whole_pages(n * a.nbytes) for a in self._examples),
         ]
-        folder = cache_folder("buckets")  # the system's temporary folder is often in memory
-        try:
-            with tempfile.TemporaryFile(dir=folder) as file:
-                self._deal(stream, file)
-                file.flush()
-                self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        except OSError as error:
-            need = f"shuffling needs {self._starts[-1] / 1e9:.1f} GB in {folder}"
-            advice = "set GPUNN_CACHE_DIR to a disk with room"
-            raise OSError(error.errno, f"{error.strerror}: {need}; {advice}") from error
+        with scratch_file(f"shuffling {self._starts[-1] / 1e9:.1f} GB") as file:
+            self._deal(stream, file)
+            self._map = mapped(file)
 
     def _deal(self, stream: Stream, file: Any) -> None:
         random, count, filled = np.random.default_rng(0), len(self.sizes), self._first_rows[:-1]
@@ -164,6 +165,26 @@ class Buckets:
             raw[:: mmap.PAGESIZE].max()  # read in order now, and not at random during training
             arrays.append(raw.view(example.dtype).reshape(rows, *example.shape[1:]))
         return arrays
+
+
+@contextmanager
+def scratch_file(purpose: str) -> Iterator[IO[bytes]]:
+    """A file without a name, which not even a kill leaves behind."""
+    folder = cache_folder("scratch")  # the system's temporary folder is often in memory
+    try:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            yield file
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        advice = f"{purpose} needs room in {folder}; set GPUNN_CACHE_DIR to a disk that has it"
+        raise OSError(error.errno, f"{error.strerror}: {advice}") from error
+
+
+def mapped(file: IO[bytes]) -> mmap.mmap:
+    """What was written to `file`. It outlives the file's closing."""
+    file.flush()
+    return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def is_sparse(x: Any) -> bool:

@@ -1,5 +1,6 @@
 """Real MPI ranks, as processes on this machine."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -12,6 +13,8 @@ import numpy as np
 import pytest
 
 import gpunn
+from gpunn.cli import main
+from tests.data.samples import HEADER, sales, write_csv
 from tests.helpers import assert_close, flat, problem
 
 MPIEXEC = shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or shutil.which("mpiexec")
@@ -71,3 +74,36 @@ def test_a_failing_rank_ends_the_job_with_its_message(code, message):
 def test_the_first_ranks_callback_stops_them_all():
     result = run(2, "assert len(train(True, callback=lambda history: rank == 0)) == len(train(False)) - 2")
     assert result.returncode == 0, result.stderr
+
+
+def command(folder, out, *options):
+    data = [folder / "sales.csv", "--out", folder / out, "--dtype", "float64", "--hidden", "9", "--json"]
+    return ["train", *map(str, data), "--device", "cpu", *options]
+
+
+def test_the_command_reports_once_and_resumes_to_the_weights_of_one_process(tmp_path, capsys):
+    write_csv(tmp_path / "sales.csv", [HEADER, *sales(203)])
+    with pytest.raises(SystemExit):
+        main(command(tmp_path, "alone", "--epochs", "6", "--schedule", "constant"))
+    alone = json.loads(capsys.readouterr().out)
+    for options in (["--epochs", "3", "--schedule", "constant"], ["--epochs", "6", "--resume"]):
+        result = mpiexec(2, "-m", "gpunn", *command(tmp_path, "ranks", "--distributed", *options))
+        assert result.returncode == 0, result.stderr
+        assert result.stderr.count("Training") == result.stderr.count("Saved") == 1
+    assert json.loads(result.stdout)["score"] == pytest.approx(alone["score"], abs=1e-10)
+    assert_close(*(flat(gpunn.load(tmp_path / name).network) for name in ("ranks", "alone")), 1e-10)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["alone", "ranks", "sales.csv"]
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [("--test", "rank 1 failed: there is no file"), ("--optimizer", "optimizer is 'absent'")],
+    ids=["bad file", "bad usage"],
+)
+def test_a_rank_of_the_command_that_fails_ends_the_job(tmp_path, option, message):
+    write_csv(tmp_path / "sales.csv", [HEADER, *sales()])
+    arguments = command(tmp_path, "model", "--distributed")
+    result = run(2, f"main({arguments!r} + [{option!r}, 'absent'] * rank)")
+    assert result.returncode != 0
+    assert message in result.stderr
+    assert not (tmp_path / "model").exists()

@@ -46,6 +46,10 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         with messages_on_stderr():
             app(arguments, prog_name="gpunn")
+    except SystemExit as stop:
+        if stop.code:  # Typer has printed the cause
+            abort_if_joined("interrupted" if stop.code == 130 else "bad usage", int(stop.code))
+        raise
     except (ValueError, OSError, ImportError, BackendUnavailableError) as error:
         _fail(str(error))
     except MemoryError as error:

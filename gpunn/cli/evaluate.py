@@ -1,25 +1,32 @@
 """`gpunn evaluate`."""
 
+from typing import Annotated
+
+from typer import BadParameter, Option
+
 from gpunn.cli import plots
 from gpunn.cli.groups import Data, Device, FileGroup, Json, ModelFile, Plot
 from gpunn.cli.preparation import load_model, scorable
 from gpunn.cli.terminal import show, show_json
-from gpunn.data.sources import stream_examples
+from gpunn.data.sources import is_npy, stream_examples
 
 
 def evaluate(
     model_file: ModelFile,
     data: Data,
     *,
+    target: Annotated[str | None, Option(metavar="FILE", help="The .npy with the y of an .npy.")] = None,
     plot: Plot = None,
     json: Json = False,
     device: Device = "auto",
     file_group: FileGroup,
 ) -> None:
     """Score a model on DATA, beside a constant answer."""
-    plots.check_path(plot, model_file, data)
+    if target and not is_npy(data):
+        raise BadParameter("--target is for an .npy file; other data holds its own targets")
+    plots.check_path(plot, model_file, data, target)
     read, model = file_group.read_options(), load_model(model_file, device)
-    report = model.evaluate_parts(scorable(model, part) for part in stream_examples(data, read))
+    report = model.evaluate_parts(scorable(model, part) for part in stream_examples(data, read, target))
     if json:
         show_json({"device": model.network.device, "task": model.task, **report.to_data()})
     else:

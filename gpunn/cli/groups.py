@@ -17,7 +17,9 @@ from gpunn.data.files import ReadOptions
 
 Data = Annotated[
     str,
-    Argument(metavar="DATA", help="A table, an .npz, a folder of IDX files, digits, mnist or fashion-mnist."),
+    Argument(
+        metavar="DATA", help="A table, .npy, .npz, folder of IDX files, digits, mnist or fashion-mnist."
+    ),
 ]
 ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A file from train --out.")]
 Device = Annotated[str, Option(metavar="D", help="auto, cuda, cuda:N, cupy, cpu or numpy.")]
@@ -51,7 +53,10 @@ class FileGroup:
 @dataclass
 class DataGroup:
     target: Annotated[
-        list[str] | None, _option("COL", "What to predict; repeat for several. [default: the last]")
+        list[str] | None,
+        _option(
+            "COL", "What to predict; repeat for several. For an .npy, the file of y. [default: the last]"
+        ),
     ] = None
     task: Annotated[
         str | None, _option("T", "classification, multilabel or regression. [default: inferred]")

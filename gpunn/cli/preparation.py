@@ -10,17 +10,22 @@ from gpunn.cli.groups import DataGroup, NetworkGroup, bad_usage, check_device, g
 from gpunn.cli.terminal import tell
 from gpunn.data.fields import NumberField
 from gpunn.data.files import ReadOptions
-from gpunn.data.sources import Examples, load_source, stream_examples
+from gpunn.data.sources import Examples, is_npy, load_source
 from gpunn.data.splitting import split_rows, strata_of
-from gpunn.data.table import Table
+from gpunn.data.table import Table, is_table
 from gpunn.data.targets import Targets, missing_targets
 from gpunn.errors import check_number
 from gpunn.loading import load
 from gpunn.model.model import Model
 from gpunn.model.options import Options
 from gpunn.model.problem import Problem, separate
+from gpunn.streaming import HostRows
 
 HOLDOUT = 0.2
+NO_TARGETS = (
+    "has no array y; write it with np.savez(path, X=X, y=y), or put y.npy beside X.npy, y_test.npy beside "
+    "X_test.npy and so on, or name its file with --target"
+)
 
 
 class Setup(NamedTuple):
@@ -64,7 +69,11 @@ def set_up(
     distributed: bool = False,
 ) -> Setup:
     """Load DATA and prepare it, for `model` or else for a new one with these `model_options`."""
-    (X, y), own_test, task = load_source(data, read)
+    target_file = None
+    if is_npy(data) and data_group.target:
+        target_file, *others = data_group.target
+        data_group = replace(data_group, target=others)
+    (X, y), own_test, task = load_source(data, read, target_file)
     options, weights = {"task": task} | options, None
     if isinstance(X, Table):
         columns = {name: _columns(X, getattr(data_group, name)) for name in ("drop", "keep", "categorical")}
@@ -74,18 +83,21 @@ def set_up(
         options |= columns
         X = with_targets(X, y, options.get("na", ()))
         if weight_column:
-            weights = NumberField(*weight_column).read(X)
+            weights = NumberField(*weight_column).read(X.select(weight_column))
     elif names := given(data_group).keys() & {"target", "drop", "keep", "categorical", "na", "weight_column"}:
         with bad_usage():
             raise ValueError(f"--{min(names).replace('_', '-')} is for tables, and {data!r} holds arrays")
     elif y is None:
-        raise ValueError(f"{data!r} has no array y; write it with np.savez(path, X=X, y=y)")
+        raise ValueError(f"{data!r} {NO_TARGETS}")
+    elif isinstance(X, np.memmap) and not is_table(X):
+        X = HostRows(X)  # so that splitting it copies nothing
     model = model or Model(**options, device=device)
     model.distributed = distributed
 
     test, share = [], data_group.holdout
     if data_group.test:
-        test = list(stream_examples(data_group.test, read))
+        source = load_source(data_group.test, read)
+        test = [source.test or source.train]
     elif own_test and share is None:
         test = [own_test]
     elif share := HOLDOUT if share is None else share:
@@ -94,6 +106,7 @@ def set_up(
             test = [Examples(X[aside], None if isinstance(X, Table) else y[aside])]
             X, y = X[rows], y if isinstance(X, Table) else y[rows]
             weights = None if weights is None else weights[rows]
+        del rows, aside  # 8 bytes a row, which preparing has better use for
     validation = None
     if data_group.validation:
         validation = load_source(data_group.validation, read).train
@@ -126,6 +139,8 @@ def with_targets(table: Table, names: list[str], na: Any) -> Table:
 def scorable(model: Model, examples: Examples) -> Examples:
     """Examples for `Model.evaluate_parts`."""
     if not isinstance(examples.X, Table):
+        if examples.y is None:
+            raise ValueError(f"the data to score {NO_TARGETS}")
         return examples
     names = model.preprocessing.targets.names
     return Examples(with_targets(model.with_own_names(examples.X), names, model.options.na))

@@ -23,6 +23,7 @@ from gpunn.cli.groups import (
 )
 from gpunn.cli.preparation import load_model, model_options, scorable, set_up
 from gpunn.cli.terminal import progress, show, show_json, silence, tell
+from gpunn.data.sources import is_npy
 from gpunn.distributed import join
 from gpunn.model.model import Model
 from gpunn.model.problem import Problem
@@ -53,7 +54,7 @@ def train(
     leads = not distributed or join().rank == 0
     if not leads:
         silence()
-    inputs = data, data_group.test, data_group.validation
+    inputs = [data, data_group.test, data_group.validation, *filter(is_npy, data_group.target or ())]
     check_output(out, *inputs)
     plots.check_path(plot, out, *inputs)
     groups: list[Any] = [data_group, network_group, file_group]

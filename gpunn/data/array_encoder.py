@@ -45,7 +45,7 @@ class ArrayEncoder:
         table = as_table(X)
         return table_numbers(table.select(self.names) if self.names and table.named else table)
 
-    def encode_parts(self, X: Any, dtype: np.dtype) -> tuple[Array]:
+    def encode_parts(self, X: Any, dtype: np.dtype, warn: bool = True) -> tuple[Array]:
         return (self.encode(X, dtype),)
 
     def describe(self) -> list[str]:

@@ -1,10 +1,13 @@
-"""IDX files, the format of MNIST, and .npz archives."""
+"""IDX files, the format of MNIST, and NumPy's .npy and .npz."""
 
+import io
 import math
 import re
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 from tokenize import TokenError
+from typing import IO, Any
 
 import numpy as np
 
@@ -13,6 +16,7 @@ from gpunn.data.table import listed
 
 IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 MAX_ARRAY_BYTES = 1 << 35
+MAX_HEADER_BYTES = 1 << 14
 DEFLATE_RATIO = 1032  # the most that gzip or zip can shrink anything
 READ_BYTES = 1 << 24
 Pair = tuple[np.ndarray, np.ndarray]
@@ -75,27 +79,51 @@ def read_npz(path: Path) -> dict[str, np.ndarray]:
     return arrays
 
 
+def read_npy(path: Path) -> np.ndarray:
+    """Memory-mapped, so it may be larger than memory. Nothing is unpickled."""
+    with naming(path), path.open("rb") as file:
+        shape, order, dtype, start = _header(file, "it")
+        held = path.stat().st_size
+        _checked_size(shape, dtype, held, math.inf)
+        if start + math.prod(shape) * dtype.itemsize != held:
+            raise ValueError(f"its data does not match its header's shape, {shape}; write it again")
+        return np.memmap(file, dtype, "r", start, shape, order)
+
+
 def _read_member(archive: zipfile.ZipFile, name: str, file_bytes: int) -> np.ndarray:
-    npy = np.lib.format
     try:
         with archive.open(name) as file:
-            read_header = (
-                npy.read_array_header_1_0 if npy.read_magic(file)[0] == 1 else npy.read_array_header_2_0
-            )
-            shape, _, dtype = read_header(file)
-            if dtype.hasobject or not shape:
-                raise ValueError(f"{name} is not an array of numbers or text; convert it with astype()")
-            _checked_size(list(shape), dtype, file_bytes)
+            shape, _, dtype, start = _header(file, name)
+            _checked_size(shape, dtype, file_bytes)
+            if start + math.prod(shape) * dtype.itemsize != archive.getinfo(name).file_size:
+                raise ValueError(f"{name} does not match its header's shape, {shape}; write it again")
             file.seek(0)
-            return npy.read_array(file, allow_pickle=False)
-    except (RuntimeError, OSError, SyntaxError, TokenError) as error:  # what damage raises in those readers
+            return np.lib.format.read_array(file, allow_pickle=False)
+    except (RuntimeError, OSError) as error:  # what damage raises in zipfile
         raise ValueError(f"{name} is damaged ({error})") from error
 
 
-def _checked_size(shape: list[int], dtype: np.dtype, file_bytes: int) -> int:
-    size = math.prod(shape) * dtype.itemsize
-    if size > DEFLATE_RATIO * file_bytes:
-        raise ValueError(f"its header claims {size:,} bytes, more than the file can hold; it is damaged")
-    if size > MAX_ARRAY_BYTES:
-        raise ValueError(f"it holds {size:,} bytes and the limit is {MAX_ARRAY_BYTES >> 30} GiB; split it")
-    return size
+def _header(file: IO[bytes], name: str) -> tuple[tuple[int, ...], Any, np.dtype, int]:
+    """The shape, order and type of an .npy, and where its data starts."""
+    npy, head = np.lib.format, io.BytesIO(file.read(MAX_HEADER_BYTES))  # its own length may be a lie
+    read = npy.read_array_header_1_0 if npy.read_magic(head)[0] == 1 else npy.read_array_header_2_0
+    try:
+        shape, by_columns, dtype = read(head)
+    except (SyntaxError, TokenError, TypeError, IndexError, RecursionError, Warning) as error:
+        raise ValueError(f"{name} is damaged ({error})") from error
+    if dtype.hasobject or dtype.shape or not dtype.itemsize or not shape or min(shape) < 0:
+        raise ValueError(f"{name} is not an array of numbers or text; convert it with astype()")
+    return shape, "F" if by_columns else "C", dtype, head.tell()
+
+
+def _checked_size(
+    shape: Sequence[int], dtype: np.dtype, file_bytes: int, limit: float = MAX_ARRAY_BYTES
+) -> int:
+    claimed = math.prod(max(1, n) for n in shape) * dtype.itemsize  # no rows of a trillion are a lie too
+    if claimed > DEFLATE_RATIO * file_bytes:
+        raise ValueError(f"its header claims {claimed:,} bytes, more than the file can hold; it is damaged")
+    if claimed > limit:
+        raise ValueError(
+            f"it holds {claimed:,} bytes and the limit is {limit / 2**30:g} GiB; save it as an .npy file"
+        )
+    return math.prod(shape) * dtype.itemsize

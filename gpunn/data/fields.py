@@ -166,7 +166,7 @@ def is_free_text(levels: Sequence[str], counts: np.ndarray) -> bool:
     return len(present) >= FEW_VALUES and len(present) > present.sum() / 2
 
 
-def is_identifier(name: str, values: np.ndarray) -> bool:
+def is_identifier(name: str, values: np.ndarray, sampled_from: int) -> bool:
     """Whether a column of numbers counts or names the rows. Those often leak how the rows were sorted."""
     n = len(values)
     head = values[:1000]
@@ -178,7 +178,8 @@ def is_identifier(name: str, values: np.ndarray) -> bool:
     if MADE_UP_NAME.fullmatch(name) and values.min() >= 10_000 and np.ptp(values) > values.min():
         return distinct >= 0.9 * n
     # Measurements packed this closely would repeat.
-    return distinct == n and np.ptp(values) < min(4 * n, n * n / 10) and not AXIS_NAME.search(name)
+    packed = np.ptp(values) < min(4 * (sampled_from or n), n * n / 10)
+    return distinct == n and packed and not AXIS_NAME.search(name)
 
 
 @contextmanager

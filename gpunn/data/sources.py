@@ -1,15 +1,14 @@
-"""What DATA means on the command line: a name, a folder of IDX files, an .npz or a table."""
+"""What DATA means on the command line: a name, a folder of IDX files, an .npy, an .npz or a table."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from gpunn.data.arrays import read_idx_folder, read_npz
+from gpunn.data.arrays import read_idx_folder, read_npy, read_npz
 from gpunn.data.downloads import DOWNLOADS, fetch
 from gpunn.data.files import ReadOptions, read_chunks
-from gpunn.data.table import Table, concatenate
+from gpunn.data.large_table import open_table
 
 # Alpaydin and Kaynak, Optical Recognition of Handwritten Digits, UCI Machine Learning Repository (CC BY 4.0):
 # the 1,797 images of its test part, as scikit-learn distributes them.
@@ -18,7 +17,7 @@ NAMES = ("digits", *DOWNLOADS)
 
 
 class Examples(NamedTuple):
-    X: np.ndarray | Table
+    X: Any  # a table, or an array that may be memory-mapped
     y: Any = None  # None where the targets are columns of the table, or absent
 
 
@@ -28,16 +27,20 @@ class Source(NamedTuple):
     task: str = "auto"
 
 
-def load_source(data: str, options: ReadOptions) -> Source:
-    """All of DATA, in memory."""
+def load_source(data: str, options: ReadOptions, target: str | None = None) -> Source:
+    """All of DATA. What is large stays on disk. `target` is the file with the y of an .npy."""
     path = _locate(data)
-    return _arrays(path) or Source(Examples(concatenate(list(read_chunks(path, options)))))
+    return _arrays(path, target) or Source(Examples(open_table(path, options)))
 
 
-def stream_examples(data: str, options: ReadOptions) -> Iterator[Examples]:
+def is_npy(data: str | Path) -> bool:
+    return Path(data).suffix.lower() == ".npy"
+
+
+def stream_examples(data: str, options: ReadOptions, target: str | None = None) -> Iterator[Examples]:
     """The rows of DATA to predict or score, in parts: its test part if it has one, and otherwise all."""
     path = _locate(data)
-    if source := _arrays(path):
+    if source := _arrays(path, target):
         yield source.test or source.train
     else:
         yield from map(Examples, read_chunks(path, options))
@@ -54,7 +57,16 @@ def _locate(data: str) -> Path:
     return path
 
 
-def _arrays(path: Path) -> Source | None:
+def _partner(path: Path) -> Path | None:
+    """y.npy for X.npy, and y_test.npy for X_test.npy. Under any other name, y.npy may be other rows'."""
+    partner = path.with_stem(re.sub(r"(?<![A-Za-z0-9])[Xx](?![A-Za-z])", "y", path.stem, count=1))
+    return partner if partner != path and partner.exists() else None
+
+
+def _arrays(path: Path, target: str | None) -> Source | None:
+    if is_npy(path):
+        answers = Path(target) if target else _partner(path)
+        return Source(Examples(read_npy(path), read_npy(answers) if answers else None))
     if path.is_dir():
         train, *test = (Examples(*pair) for pair in read_idx_folder(path).values())
         whole_labels = train.y.ndim == 1 and train.y.dtype.kind in "iu"

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+BLOCK_ROWS = 1 << 18
+
 
 def strata_of(values: np.ndarray, task: str) -> np.ndarray:
     """A group number for each row, from the values that `Targets.read` gives."""
@@ -16,11 +18,16 @@ def strata_of(values: np.ndarray, task: str) -> np.ndarray:
 
 def split_rows(strata: np.ndarray, share: float, seed: list[int]) -> tuple[np.ndarray, np.ndarray]:
     """The rows kept and the rows set aside. Every group gives its share, but never its last row."""
-    order = np.random.default_rng(seed).permutation(len(strata))
+    # Narrow types and blocks, because a file may have tens of millions of rows.
+    n = len(strata)
+    strata = strata.astype(np.min_scalar_type(strata.max()))
+    order = np.random.default_rng(seed).permutation(np.arange(n, dtype=np.min_scalar_type(n)))
     order = order[np.argsort(strata[order], kind="stable")]
-    taken = np.diff(np.floor(np.arange(len(order) + 1) * share + 0.5)) > 0
-    aside = np.zeros(len(order), bool)
-    aside[order[taken]] = True
-    left = np.bincount(strata[~aside], minlength=strata.max() + 1)
-    aside &= left[strata] > 0
+    aside = np.zeros(n, bool)
+    for start in range(0, n, BLOCK_ROWS):
+        block = order[start : start + BLOCK_ROWS]
+        taken = np.diff(np.floor(np.arange(start, start + len(block) + 1) * share + 0.5)) > 0
+        aside[block[taken]] = True
+    left = np.bincount(strata[~aside], minlength=int(strata.max()) + 1)
+    aside &= (left > 0)[strata]
     return np.flatnonzero(~aside), np.flatnonzero(aside)

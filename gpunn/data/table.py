@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -46,6 +47,10 @@ class Cells:
         values = [self.values[code] for code in np.flatnonzero(used).tolist()]
         return Cells(values, (used.cumsum(dtype=np.int32) - 1)[codes])
 
+    @property
+    def nbytes(self) -> int:
+        return self.codes.nbytes + sum(map(sys.getsizeof, self.values))
+
     def counts(self) -> np.ndarray:
         return np.bincount(self.codes, minlength=len(self.values))
 
@@ -61,6 +66,7 @@ class Table:
     spelling: Spelling = field(default_factory=Spelling)
     notes: tuple[str, ...] = ()  # what the reader skipped
     from_file: bool = False
+    sampled_from: int = 0  # the number of rows in the whole, if these are only a sample
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -68,6 +74,18 @@ class Table:
     def __getitem__(self, rows: np.ndarray | slice) -> Table:
         columns = {name: column[rows] for name, column in self.columns.items()}
         return replace(self, columns=columns, rows=self.rows[rows])
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows.nbytes + sum(column.nbytes for column in self.columns.values())
+
+    def parts(self) -> Iterator[Table]:
+        """The rows in turn, in one or more tables that each fit in memory."""
+        yield self
+
+    def sample(self, seed: int) -> Table:
+        """As many rows as fit in memory, chosen at random."""
+        return self
 
     def select(self, names: Iterable[str]) -> Table:
         """These columns, under exactly these names, however their case and spaces are written here."""

@@ -117,17 +117,18 @@ class TableEncoder:
                 f"no column is left to learn from ({reasons or 'the table has only the target'})"
             )
         found.sort(key=lambda pair: name_key(pair[0].name))  # so that the columns' order changes nothing
-        _limit_levels([pair for pair in found if isinstance(pair[0], CategoryField)], len(table))
+        rows = table.sampled_from or len(table)
+        _limit_levels([pair for pair in found if isinstance(pair[0], CategoryField)], rows)
         measured = [pair for pair in found if not isinstance(pair[0], CategoryField)]
-        return cls(schema, [field for field, _ in found], *_fit_channels(measured, len(table), more_to_come))
+        return cls(schema, [field for field, _ in found], *_fit_channels(measured, rows, more_to_come))
 
     def encode(self, X: Any, dtype: np.dtype, warn: bool = True) -> np.ndarray:
         """The network's inputs, (n, width)."""
         return self._expand(*self._read(as_table(X), warn), dtype)
 
-    def encode_parts(self, X: Any, dtype: np.dtype) -> Iterator[np.ndarray]:
+    def encode_parts(self, X: Any, dtype: np.dtype, warn: bool = True) -> Iterator[np.ndarray]:
         """As `encode`, in one or more parts of bounded size."""
-        channels, codes = self._read_few(X) or self._read(as_table(X), warn=True)
+        channels, codes = self._read_few(X) or self._read(as_table(X), warn)
         step = max(1, PART_CELLS // self.width)
         parts = (slice(start, start + step) for start in range(0, len(channels) or 1, step))
         return (self._expand(channels[part], codes[part], dtype) for part in parts)
@@ -251,7 +252,9 @@ def _examine(name: str, table: Table, categorical: bool, keep: bool) -> tuple[Fi
         return field, values, "empty"
     if not gaps.any() and values.min() == values.max():
         return field, values, "constant"
-    counting = not keep and isinstance(field, NumberField) and is_identifier(name, values[~gaps])
+    counting = (
+        not keep and isinstance(field, NumberField) and is_identifier(name, values[~gaps], table.sampled_from)
+    )
     return field, values, "an id or a row number" if counting else None
 
 

@@ -209,7 +209,8 @@ class Targets:
         shift, spread, typical = (np.array(data[name], np.float64) for name in ("shift", "spread", "typical"))
         if classes is not None and classes.ndim != 1:
             raise ValueError("its classes are damaged")
-        if not np.isfinite(np.zeros(len(names)) + shift + spread + typical).all():
+        scalings = (shift, spread, typical)
+        if not all(values.shape in ((), (len(names),)) and np.isfinite(values).all() for values in scalings):
             raise ValueError("the scaling of its targets is damaged")
         return cls(task, names, classes, shift, spread, typical, bool(data["one_hot"]))
 

@@ -13,12 +13,13 @@ from gpunn import storage
 from gpunn.backends import get_backend
 from gpunn.backends.exchange import like, to_host
 from gpunn.backends.interface import Backend
+from gpunn.data.files import ReadOptions, read_chunks
 from gpunn.data.table import Table, as_table, is_table
 from gpunn.data.table_encoder import TableEncoder
 from gpunn.distributed import failing_together, join
 from gpunn.model import saving
 from gpunn.model.options import Options
-from gpunn.model.problem import Preprocessing, Problem, prepare, separate
+from gpunn.model.problem import Preprocessing, Problem, is_path, opened, prepare, separate
 from gpunn.model.report import LEARNED_NOTHING, Report, judge
 from gpunn.model.run import Callback, Policy, Run, stop_on_validation_loss, train
 from gpunn.model.saving import State
@@ -136,7 +137,8 @@ class Model:
 
         Parameters
         ----------
-        X : array of shape (n, ...), DataFrame, dict of columns or Table
+        X : array of shape (n, ...), DataFrame, dict of columns, Table, or the path of a table
+            A sparse matrix, a memory-mapped array or a table's file may be larger than memory.
         y : array of shape (n,) or (n, targets), or the name or names of columns of `X`
         sample_weight : array of shape (n,), optional
         validation : (X, y), optional
@@ -225,8 +227,11 @@ class Model:
         """The network's outputs, on the host."""
         state = self.state
         network, scaling = state.network, state.scaling()
-        parts = state.preprocessing.encoder.encode_parts(X, network.dtype)
-        results = [to_host(network.outputs(part, scaling)) for part in parts]
+        pieces = read_chunks(X, ReadOptions()) if is_path(X) else X.parts() if isinstance(X, Table) else [X]
+        results = []
+        for piece in pieces:
+            parts = state.preprocessing.encoder.encode_parts(piece, network.dtype)
+            results += [to_host(network.outputs(part, scaling)) for part in parts]
         outputs = results[0] if len(results) == 1 else np.concatenate(results)
         if not (finite := np.isfinite(outputs)).all():
             row = int(finite.all(axis=1).argmin())
@@ -250,7 +255,8 @@ class Model:
     def evaluate_parts(self, parts: Iterable[tuple[Any, Any]]) -> Report:
         """As `evaluate`, over data that comes as a series of (X, y)."""
         targets, actual, predicted = self.preprocessing.targets, [], []
-        for X, y in parts:
+        for given, y in parts:
+            X = opened(given)
             if y is None and is_table(X):
                 X, y = self.with_own_names(as_table(X)), targets.names
             x, answers = separate(X, y, self.options)
@@ -291,4 +297,5 @@ class Model:
 
 def _like(result: np.ndarray, X: Any) -> Any:
     """Numbers go back as the kind of array that came in."""
-    return result if type(X) is np.ndarray or result.dtype.kind not in "biuf" else like(result, X)
+    plain = type(X) is np.ndarray or is_path(X) or result.dtype.kind not in "biuf"
+    return result if plain else like(result, X)

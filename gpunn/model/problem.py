@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -14,9 +15,11 @@ from gpunn.backends import get_backend
 from gpunn.backends.exchange import on_gpu, to_host
 from gpunn.backends.interface import Backend
 from gpunn.backends.operations import Array, Dataset, Scaling
+from gpunn.data import large_table
 from gpunn.data.array_encoder import ArrayEncoder, as_samples, table_numbers
+from gpunn.data.files import ReadOptions
 from gpunn.data.splitting import split_rows, strata_of
-from gpunn.data.table import Cells, Table, as_table, is_table, listed
+from gpunn.data.table import Cells, Column, Table, as_table, is_table, listed
 from gpunn.data.table_encoder import Schema, TableEncoder
 from gpunn.data.targets import Targets, target_table
 from gpunn.inputs import check_length, make_dataset, one_for_each_row, relative_weights, stored_type
@@ -136,7 +139,7 @@ def prepare(
     def dataset(x: Any, values: np.ndarray, weights: np.ndarray | None) -> Dataset:
         if by_class is not None:
             weights = by_class[values] * (1 if weights is None else weights)
-        inputs = encoder.encode(x, architecture.dtype, warn=False)
+        inputs = large_table.encode(encoder, x, architecture.dtype)
         return make_dataset(backend, architecture, inputs, targets.scaled(values), weights, scaling)
 
     held_out = None
@@ -165,6 +168,7 @@ def separate(X: Any, y: Any, options: Options) -> tuple[Table | Array, Table]:
     """The features, and the targets as a table. `y` may name columns of `X`."""
     if y is None:
         raise ValueError("there is no y; give the targets, or the name of their column")
+    X = opened(X)
     x = as_table(X) if is_table(X) else as_samples(X)
     if isinstance(y, str):
         y = [y]
@@ -176,6 +180,17 @@ def separate(X: Any, y: Any, options: Options) -> tuple[Table | Array, Table]:
     return table, table.select(table.find(name) for name in y).blanked(options.na)
 
 
+def is_path(X: Any) -> bool:
+    return isinstance(X, str | os.PathLike)
+
+
+def opened(X: Any) -> Any:
+    """The table in the file, if `X` is a path."""
+    if not is_path(X):
+        return X
+    return large_table.open_table(X, ReadOptions())
+
+
 def _names(table: Table, name: Any) -> bool:
     return isinstance(name, str) and name in table.columns
 
@@ -184,19 +199,29 @@ def _split(
     values: np.ndarray, weights: np.ndarray | None, task: str, options: Options, wanted: bool
 ) -> tuple[np.ndarray | slice, np.ndarray]:
     """The training rows and the validation rows. A row of no weight is no use in judging."""
-    counted = np.arange(len(values)) if weights is None else np.flatnonzero(weights)
+    counted = values if weights is None else values[weights > 0]
     share = options.validation_fraction or defaults.validation_share(len(counted))
     if not (wanted and options.early_stopping and share):
-        return slice(None), counted[:0]
-    aside = counted[split_rows(strata_of(values[counted], task), share, [options.seed, 2])[1]]
+        return slice(None), np.arange(0)
+    rows, aside = split_rows(strata_of(counted, task), share, [options.seed, 2])
+    if weights is None:
+        return rows, aside
+    aside = np.flatnonzero(weights)[aside]
     return np.delete(np.arange(len(values)), aside), aside
 
 
 def _targets_among(x: Table | Array, answers: Table) -> list[str]:
     """The columns of `x` that are the targets, and so must not be learned from."""
-    shared = [name for name in answers.columns if isinstance(x, Table) and name in x.columns]
-    pairs = ((name, x.columns[name], answers.columns[name]) for name in shared)
-    return [name for name, a, b in pairs if a is b or np.array_equal(Cells.of(a).codes, Cells.of(b).codes)]
+    if not isinstance(x, Table):
+        return []
+    shared = x.select(name for name in answers.columns if name in x.columns).columns
+    return [name for name, column in shared.items() if _alike(column, answers.columns[name])]
+
+
+def _alike(a: Column, b: Column) -> bool:
+    if a is b or (isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.array_equal(a, b)):
+        return True
+    return np.array_equal(Cells.of(a).codes, Cells.of(b).codes)
 
 
 def _fit_encoder(
@@ -210,16 +235,17 @@ def _fit_encoder(
         if options.drop or options.keep or options.categorical or options.na:
             raise ValueError("drop, keep, categorical and na are for tables, and this data is an array")
         return ArrayEncoder.fit(x, options.scale, weights=weights)
+    table = x.sample(options.seed)
     drop, keep, categorical = (
         [x.find(name, or_position=True) for name in names]
         for names in (options.drop, options.keep, options.categorical)
     )
     if not options.scale:
         names = [name for name in x.columns if name not in {*drop, *target_names}]
-        return ArrayEncoder.fit(table_numbers(x.select(names)), False, names)
+        return ArrayEncoder.fit(table_numbers(table.select(names)), False, names)
     left_out = dict.fromkeys(drop, "as asked")
     schema = Schema(list(x.columns), x.named, target_names, list(options.na), left_out)
-    return TableEncoder.fit(x, schema, categorical, keep, more_to_come)
+    return TableEncoder.fit(table, schema, categorical, keep, more_to_come)
 
 
 def _class_weights(

@@ -1,52 +1,19 @@
-import csv
-import io
-import json
 import signal
 import subprocess
 import sys
-from typing import NamedTuple
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import gpunn
 from gpunn.backends.plain import NumpyBackend
-from gpunn.cli import checkpoints, main
+from gpunn.cli import checkpoints
 from gpunn.data import delimited
 from tests.data.samples import HEADER, blobs, sales, write_csv, write_idx_folder
 from tests.helpers import flat
 
 TABLE = ["sales.csv", "--device", "cpu"]
-
-
-class Result(NamedTuple):
-    status: int
-    out: str
-    err: str
-
-    @property
-    def json(self):
-        assert self.status == 0, self.err
-        return json.loads(self.out)
-
-    @property
-    def rows(self):
-        assert self.status == 0, self.err
-        return list(csv.reader(io.StringIO(self.out)))
-
-
-@pytest.fixture
-def run(capsys, tmp_path, monkeypatch):
-    """Runs the command line in a folder that holds sales.csv."""
-    monkeypatch.chdir(tmp_path)
-    write_csv(tmp_path / "sales.csv", [HEADER, *sales(400)])
-
-    def run(*arguments):
-        with pytest.raises(SystemExit) as stop:
-            main(list(map(str, arguments)))
-        return Result(stop.value.code, *capsys.readouterr())
-
-    return run
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -259,6 +226,7 @@ def test_a_killed_run_resumes_from_its_checkpoint(run):
         [sys.executable, "-c", program, "train", *options, "--out", "model"], capture_output=True
     )
     assert killed.returncode == 9
+    assert list(Path().glob(".model.*.tmp"))
     assert 0 < len(gpunn.load("model").history.loss) < 8
     assert (
         run("train", *options, "--out", "model", "--resume").status
@@ -266,6 +234,7 @@ def test_a_killed_run_resumes_from_its_checkpoint(run):
         == 0
     )
     assert np.array_equal(*(flat(gpunn.load(name).network) for name in ("model", "whole")))
+    assert not list(Path().glob(".*.tmp"))
 
 
 def test_a_finished_run_can_be_made_longer(run):
