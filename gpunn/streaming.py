@@ -60,8 +60,8 @@ class HostRows:
     def __getitem__(self, rows: slice | np.ndarray) -> "HostRows":
         own: Any = self.rows
         if isinstance(own, range) and not isinstance(rows, slice):
-            picked = own.start + own.step * np.asarray(rows, np.intp)
-            return HostRows(self.source, picked.astype(np.min_scalar_type(self.source.shape[0])))
+            whole = own == range(len(own))  # then the list of rows need not be copied
+            return HostRows(self.source, rows if whole else own.start + own.step * rows.astype(np.intp))
         return HostRows(self.source, own[rows])
 
     @property

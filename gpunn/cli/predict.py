@@ -4,6 +4,7 @@ import csv
 import io
 import re
 import sys
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from gpunn.data.spelling import printable
 from gpunn.data.table import Table
 
 FORMULA = re.compile(r"(?![-+]\d*\.?\d+$)\s*[-+=@].", re.DOTALL)
-WRITE_ROWS = 1 << 14
+WRITE_CELLS = 1 << 16
 
 
 def predict(
@@ -39,14 +40,19 @@ def predict(
     for X, _ in stream_examples(data, read):
         if isinstance(X, Table):
             tell(*X.notes)
-        outputs = model.outputs(X)
-        for start in range(0, len(outputs) or 1, WRITE_ROWS):
-            part = outputs[start : start + WRITE_ROWS]
+        for part in _in_small_parts(model.output_parts(X)):
             columns = list(targets.decide(part).T) if labels is None else [labels[targets.decide(part)]]
             if probabilities:
                 columns += list(targets.probabilities(part).astype(part.dtype).astype(str).T)
             _write([*rows, *zip(*(column.tolist() for column in columns), strict=True)])
             rows = []
+
+
+def _in_small_parts(parts: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """Text takes many times the room of its numbers."""
+    for part in parts:
+        rows = max(1, WRITE_CELLS // part.shape[1])
+        yield from (part[start : start + rows] for start in range(0, len(part) or 1, rows))
 
 
 def _as_text(label: Any) -> str:

@@ -106,7 +106,7 @@ def set_up(
             test = [Examples(X[aside], None if isinstance(X, Table) else y[aside])]
             X, y = X[rows], y if isinstance(X, Table) else y[rows]
             weights = None if weights is None else weights[rows]
-        del rows, aside  # 8 bytes a row, which preparing has better use for
+        del rows, aside  # preparing is when memory is shortest
     validation = None
     if data_group.validation:
         validation = load_source(data_group.validation, read).train

@@ -21,7 +21,8 @@ def split_rows(strata: np.ndarray, share: float, seed: list[int]) -> tuple[np.nd
     # Narrow types and blocks, because a file may have tens of millions of rows.
     n = len(strata)
     strata = strata.astype(np.min_scalar_type(strata.max()))
-    order = np.random.default_rng(seed).permutation(np.arange(n, dtype=np.min_scalar_type(n)))
+    order = np.arange(n, dtype=np.int32)
+    np.random.default_rng(seed).shuffle(order)
     order = order[np.argsort(strata[order], kind="stable")]
     aside = np.zeros(n, bool)
     for start in range(0, n, BLOCK_ROWS):
@@ -30,4 +31,4 @@ def split_rows(strata: np.ndarray, share: float, seed: list[int]) -> tuple[np.nd
         aside[block[taken]] = True
     left = np.bincount(strata[~aside], minlength=int(strata.max()) + 1)
     aside &= (left > 0)[strata]
-    return np.flatnonzero(~aside), np.flatnonzero(aside)
+    return np.flatnonzero(~aside).astype(np.int32), np.flatnonzero(aside).astype(np.int32)

@@ -28,8 +28,8 @@ class Cells:
         if isinstance(column, Cells):
             return column
         if isinstance(column, np.ndarray) and column.dtype.kind in "biufM":
-            distinct, codes = np.unique(column, return_inverse=True)
-            return cls(distinct.tolist(), codes)
+            distinct = np.unique(column)  # asking it for the codes too would take three times the memory
+            return cls(distinct.tolist(), np.searchsorted(distinct, column).astype(np.int32))
         cells = column.tolist() if isinstance(column, np.ndarray) else column
         try:
             index = {cell: code for code, cell in enumerate(dict.fromkeys(cells))}

@@ -162,7 +162,7 @@ class TableEncoder:
             lacks += [f"column {n!r} is empty" for n, c in table.columns.items() if empty_cells(c).all()]
         if warn and lacks:
             message = f"{'; '.join(lacks[:12])}. Those rows are predicted from their other columns"
-            warnings.warn(message, UnfamiliarDataWarning, stacklevel=5)
+            warnings.warn(message, UnfamiliarDataWarning, stacklevel=6)
         return np.column_stack(parts) if parts else np.empty((len(table), 0)), codes.T
 
     def _read_few(self, X: Any) -> tuple[np.ndarray, np.ndarray] | None:

@@ -36,7 +36,7 @@ def target_table(y: Any) -> Table:
     if dimensions != 1:
         raise ValueError("y must have one target, or one row of targets, for each row of X")
     column, name = as_column(y), tidy(getattr(y, "name", None))
-    return Table({name or "y": column}, np.arange(len(column)), named=bool(name))
+    return Table({name or "y": column}, np.arange(len(column), dtype=np.uint32), named=bool(name))
 
 
 def missing_targets(y: Table) -> np.ndarray:

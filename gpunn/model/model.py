@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -17,9 +17,10 @@ from gpunn.data.files import ReadOptions, read_chunks
 from gpunn.data.table import Table, as_table, is_table
 from gpunn.data.table_encoder import TableEncoder
 from gpunn.distributed import failing_together, join
+from gpunn.inputs import as_rows
 from gpunn.model import saving
 from gpunn.model.options import Options
-from gpunn.model.problem import Preprocessing, Problem, is_path, opened, prepare, separate
+from gpunn.model.problem import Preprocessing, Problem, is_path, opened, prepare, require_finite, separate
 from gpunn.model.report import LEARNED_NOTHING, Report, judge
 from gpunn.model.run import Callback, Policy, Run, stop_on_validation_loss, train
 from gpunn.model.saving import State
@@ -27,6 +28,7 @@ from gpunn.network import History, Network
 from gpunn.storage import Contents, PathLike
 
 LOG = logging.getLogger("gpunn")
+OUTPUT_CELLS = 1 << 23
 # These shape the preprocessing or the network, so they cannot change once there is one.
 FIXED_OPTIONS = frozenset(
     {"hidden", "task", "activation", "output", "loss", "init", "scale", "dtype", "precision", "seed"}
@@ -223,30 +225,35 @@ class Model:
         with backend.activate(), failing_together(self.distributed):
             return prepare(X, y, options, backend, sample_weight, fitted=fitted, **extras)
 
-    def outputs(self, X: Any) -> np.ndarray:
-        """The network's outputs, on the host."""
-        state = self.state
+    def outputs(self, X: Any, convert: Callable[[np.ndarray], np.ndarray] = np.asarray) -> np.ndarray:
+        """The network's outputs, on the host. With `convert`, only what it makes of each part is kept."""
+        results = list(map(convert, self.output_parts(X)))
+        return results[0] if len(results) == 1 else np.concatenate(results)
+
+    def output_parts(self, X: Any) -> Iterator[np.ndarray]:
+        """As `outputs`, in one or more parts of bounded size."""
+        state, done = self.state, 0
         network, scaling = state.network, state.scaling()
         pieces = read_chunks(X, ReadOptions()) if is_path(X) else X.parts() if isinstance(X, Table) else [X]
-        results = []
         for piece in pieces:
-            parts = state.preprocessing.encoder.encode_parts(piece, network.dtype)
-            results += [to_host(network.outputs(part, scaling)) for part in parts]
-        outputs = results[0] if len(results) == 1 else np.concatenate(results)
-        if not (finite := np.isfinite(outputs)).all():
-            row = int(finite.all(axis=1).argmin())
-            raise ValueError(
-                f"row {row} of X is too far outside the training data to predict; check its units"
-            )
-        return outputs
+            for inputs in state.preprocessing.encoder.encode_parts(piece, network.dtype):
+                for block in _in_blocks(inputs, network):
+                    outputs = to_host(network.outputs(block, scaling))
+                    if not (finite := np.isfinite(outputs)).all():
+                        row = done + int(finite.all(axis=1).argmin())
+                        raise ValueError(
+                            f"row {row} of X is too far outside the training data to predict; check its units"
+                        )
+                    done += len(outputs)
+                    yield outputs
 
     def predict(self, X: Any) -> Any:
         """Labels or numbers, (n,); with several targets, (n, targets). Columns are matched by name."""
-        return _like(self.preprocessing.targets.answers(self.outputs(X)), X)
+        return _like(self.outputs(X, self.preprocessing.targets.answers), X)
 
     def predict_proba(self, X: Any) -> Any:
         """Probabilities, (n, classes), in the order of `classes`; for several labels, (n, labels)."""
-        return _like(self.preprocessing.targets.probabilities(self.outputs(X)), X)
+        return _like(self.outputs(X, self.preprocessing.targets.probabilities), X)
 
     def evaluate(self, X: Any, y: Any = None) -> Report:
         """The score beside a constant answer's, and what else is amiss. A table may hold its own targets."""
@@ -261,7 +268,7 @@ class Model:
                 X, y = self.with_own_names(as_table(X)), targets.names
             x, answers = separate(X, y, self.options)
             actual.append(targets.read(answers, allow_unknown=True))
-            predicted.append(targets.decide(self.outputs(x)))
+            predicted.append(self.outputs(x, targets.decide))
         return judge(targets, np.concatenate(actual), np.concatenate(predicted))
 
     def with_own_names(self, table: Table) -> Table:
@@ -293,6 +300,16 @@ class Model:
         model = cls(device=backend.name)
         model._state, model.options, model.metadata = saving.restore(contents, backend)
         return model
+
+
+def _in_blocks(inputs: Any, network: Network) -> Iterable[Any]:
+    """So that the outputs of many rows and many classes never exist all at once."""
+    shape, rows = tuple(getattr(inputs, "shape", ())), max(1, OUTPUT_CELLS // network.sizes[-1])
+    if len(shape) < 2 or shape[0] <= rows:
+        return [inputs]
+    x = as_rows(inputs)
+    require_finite(x, np.dtype("float64"), network.backend)
+    return (x[start : start + rows] for start in range(0, len(x), rows))
 
 
 def _like(result: np.ndarray, X: Any) -> Any:

@@ -28,7 +28,7 @@ from gpunn.model.defaults import Plan
 from gpunn.model.options import Options
 from gpunn.model.report import Report, judge
 from gpunn.network import Network
-from gpunn.streaming import as_matrix, blocks
+from gpunn.streaming import HostRows, as_matrix, blocks
 
 Encoder = ArrayEncoder | TableEncoder
 FINGERPRINT_BYTES = 1 << 22
@@ -107,13 +107,10 @@ def prepare(
     if len(x) == 0:
         raise ValueError("X has no rows; give at least one")
     targets = fitted[0].targets if fitted else Targets.infer(answers, options.task, classes)
-    values = targets.read(answers)
-    if not isinstance(x, Table):  # before the split, so that the row named is the user's
-        dtype = np.dtype("float64" if options.scale else options.dtype)
-        checker = backend if on_gpu(x) == (backend.xp is not np) else get_backend("numpy")
-        for start, block in blocks(x, CHECKED_CELLS):
-            block = checker.asarray(block, stored_type(block.dtype))
-            checker.refuse_non_finite(block, dtype, first_row=start)
+    values, target_names = targets.read(answers), [] if fitted else _targets_among(x, answers)
+    del answers  # for a tall file, most of the memory in use
+    if not isinstance(x, Table):
+        require_finite(x, np.dtype("float64" if options.scale else options.dtype), backend)
     weights = None
     if sample_weight is not None:
         weights = relative_weights(to_host(one_for_each_row(sample_weight, "sample_weight", len(x), backend)))
@@ -122,7 +119,7 @@ def prepare(
     if fitted:
         preprocessing, architecture = fitted
     else:
-        encoder = _fit_encoder(training, _targets_among(x, answers), options, more_to_come, training_weights)
+        encoder = _fit_encoder(training, target_names, options, more_to_come, training_weights)
         positive = options.output == "exp" or options.loss == "poisson"
         preprocessing = Preprocessing(
             encoder, targets.fitted(values[rows], options.scale, training_weights, positive)
@@ -162,6 +159,13 @@ def prepare(
         shape,
         defaults.plan(options, targets.task, len(train), shape["sizes"]),
     )
+
+
+def require_finite(x: Array | HostRows, dtype: np.dtype, backend: Backend) -> None:
+    """Check an array before it is split, so that the row named is the user's."""
+    checker = backend if on_gpu(x) == (backend.xp is not np) else get_backend("numpy")
+    for start, block in blocks(x, CHECKED_CELLS):
+        checker.refuse_non_finite(checker.asarray(block, stored_type(block.dtype)), dtype, first_row=start)
 
 
 def separate(X: Any, y: Any, options: Options) -> tuple[Table | Array, Table]:

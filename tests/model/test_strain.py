@@ -70,4 +70,21 @@ def test_a_mapped_file_takes_few_bytes_for_each_row(tmp_path, monkeypatch):
     model.fit(mapped, y)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 50 * len(y)
+    assert peak < 32 * len(y)
+
+
+def test_predicting_many_classes_never_holds_all_the_outputs(monkeypatch):
+    random = np.random.default_rng(0)
+    rows, y = random.standard_normal((5000, 4)), np.arange(5000) % 500
+    model = gpunn.Model([], epochs=1, device="numpy").fit(rows, y)
+    expected = model.predict(rows)
+    monkeypatch.setattr("gpunn.model.model.OUTPUT_CELLS", 1 << 15)
+    tracemalloc.start()
+    predicted, report = model.predict(rows), model.evaluate(rows, y)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 5000 * 500  # a quarter of the outputs
+    np.testing.assert_array_equal([predicted, report.predicted], [expected] * 2)
+    rows[4321] = np.nan
+    with pytest.raises(ValueError, match="row 4321"):
+        model.predict(rows)
