@@ -143,14 +143,14 @@ def test_fit_makes_no_second_copy_of_the_data(stored):
 TRAIN = """
     import logging, gpunn, numpy as np
     logging.basicConfig(); logging.getLogger("gpunn").setLevel("INFO")
-    gpunn.Network({sizes}, device="cpu").fit(np.ones((500, {sizes}[0]), "f4"), [0] * 500, 1, {batch_size})
+    gpunn.Network({sizes}, device="cpu").fit(np.ones((20_000, {sizes}[0]), "f4"), [0] * 20_000, 1, {batch_size})
 """
 
 
 def test_compiling_is_announced_once_and_a_new_shape_compiles_nothing(tmp_path):
     assert "Compiling" in python(TRAIN.format(sizes=[3, 4, 2], batch_size=2), GPUNN_CACHE_DIR=str(tmp_path))
     files = sorted(tmp_path.rglob("*"))
-    assert python(TRAIN.format(sizes=[300, 99, 17, 5], batch_size=200), GPUNN_CACHE_DIR=str(tmp_path)) == ""
+    assert python(TRAIN.format(sizes=[300, 99, 17, 5], batch_size=None), GPUNN_CACHE_DIR=str(tmp_path)) == ""
     assert sorted(tmp_path.rglob("*")) == files
 
 

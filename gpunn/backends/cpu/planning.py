@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -21,12 +21,12 @@ from gpunn.backends.operations import Kind, Operation, Program
 from gpunn.expression import record
 from gpunn.formulas.updates import Rule
 
-FINISH_FORWARD, FINISH_PROPAGATE = -1, -2  # these join the halves of an operation that is cut in two
+FINISHES = {Kind.FORWARD: -1, Kind.PROPAGATE: -2}  # these join the halves of an operation that is cut in two
 KERNELS = {
     Kind.GATHER: data_kernels.gather,
     Kind.FORWARD: layer_kernels.forward,
-    FINISH_FORWARD: layer_kernels.finish_forward,
-    FINISH_PROPAGATE: layer_kernels.finish_propagate,
+    FINISHES[Kind.FORWARD]: layer_kernels.finish_forward,
+    FINISHES[Kind.PROPAGATE]: layer_kernels.finish_propagate,
     Kind.OUTPUT: data_kernels.output,
     Kind.OUTPUT_ERROR: data_kernels.output_error,
     Kind.PROPAGATE: layer_kernels.propagate,
@@ -36,7 +36,7 @@ KERNELS = {
     Kind.UPDATE: layer_kernels.update,
 }
 # What one element costs, in multiply-adds of a product.
-LOAD_COST, COPY_COST, FORMULA_COST = 8, 16, 24
+LOAD_COST, COPY_COST, FORMULA_COST, ROW_PASSES_COST = 8, 16, 24, 96
 # A task of BP2 transposes its weights first, which so many rows repay.
 TRANSPOSITION_ROWS = 256
 # Threads that share one panel pass its weights back and forth in every step, which so many rows repay.
@@ -68,6 +68,20 @@ def _kernel_addresses(real: Any, stored: Any) -> dict[int, int]:
     return {kind: address_of(kernel, structs[kind], *[numba.int64] * 4) for kind, kernel in KERNELS.items()}
 
 
+class Work(NamedTuple):
+    """How an operation is cut into tasks. `table.operation_struct` explains the fields."""
+
+    cost: int
+    panels: int = 1
+    half: int = 0
+    shortfall: int = 0
+    extent: int = 0
+    cost_per_row: int = 0
+    base_cost: int = 0
+    least_block: int = 4 * TILE_ROWS
+    least_rows: int = 0
+
+
 class Planner:
     def __init__(self, layout: Layout, program: Program, rule: Rule, stored: np.dtype) -> None:
         self.layout, self.program, self.rule, self.stored = layout, program, rule, stored
@@ -84,18 +98,12 @@ class Planner:
             fused = kind == Kind.GRADIENT and pending[:1] == [Operation(Kind.UPDATE, layer)]
             if fused:
                 pending.pop(0)
-            row = {
-                "kind": kind,
-                "layer": layer,
-                "kernel": kernels[kind],
-                "option": self._option(kind, layer, previous),
-            }
-            row |= self._formulas(kind, layer, fused) | self._work(kind, layer)
-            if row["half"] and (
-                finish := {Kind.FORWARD: FINISH_FORWARD, Kind.PROPAGATE: FINISH_PROPAGATE}.get(kind)
-            ):
+            work = self._work(kind, layer)
+            row = {"kind": kind, "layer": layer, "option": self._option(kind, layer, previous)}
+            row |= self._formulas(kind, layer, fused) | work._asdict() | {"kernel": kernels[kind]}
+            if work.half and kind in FINISHES:
                 yield row | {"ending": 0}, False
-                row |= {"kernel": kernels[finish]} | {"base_cost": 0} | self._work(finish, layer)
+                row |= self._finishing_work(kind, layer)._asdict() | {"kernel": kernels[FINISHES[kind]]}
             yield row, kind >= Kind.GRADIENT and not fused
             previous = kind
 
@@ -107,10 +115,13 @@ class Planner:
         return self.architecture.head.softmax and previous == Kind.FORWARD
 
     def _formulas(self, kind: Kind, layer: int, fused: bool) -> dict[str, int]:
-        activation, head, ending = self.architecture.activation, self.architecture.head, None
-        if kind in (Kind.GRADIENT, Kind.ACCUMULATE):
-            ending = _update_ending(self.rule, True) if fused else KEEP_GRADIENT
-            return {"multiply": multiply_transposed_address(ending, self.reals)}
+        activation, head, reals = self.architecture.activation, self.architecture.head, self.reals
+        if kind >= Kind.GRADIENT:
+            # Both ways are made ready, since a larger batch takes the second and must compile nothing.
+            updating = multiply_transposed_address(_update_ending(self.rule, True), reals)
+            keeping = multiply_transposed_address(KEEP_GRADIENT, reals)
+            update = ending_address(_update_ending(self.rule, False), reals)
+            return {"multiply": updating if fused else keeping, "ending": update}
         match kind:
             case Kind.FORWARD if layer < self.architecture.depth and self.learns:
                 ending = Ending(activation.value_and_slope, (0,), (0, 1))
@@ -120,51 +131,49 @@ class Planner:
                 ending = Ending(head.output, (0,), (0,))
             case Kind.OUTPUT_ERROR:
                 ending = Ending(head.cost_and_error, (0, 1), (2, 1))
-            case Kind.UPDATE:
-                ending = _update_ending(self.rule, False)
-        return {
-            "multiply": multiply_address(self.reals),
-            "ending": ending_address(ending, self.reals) if ending else 0,
-        }
+            case _:
+                return {"multiply": multiply_address(reals)}
+        return {"multiply": multiply_address(reals), "ending": ending_address(ending, reals)}
 
-    def cut(self, kind: int, layer: int) -> int:
-        """Where an operation's sums are cut in two, or 0. Each half of the threads takes one part.
+    def _work(self, kind: Kind, layer: int) -> Work:
+        layout, sizes = self.layout, self.architecture.sizes
+        half = layout.half if self.learns and layer <= 1 and kind != Kind.UPDATE else 0
+        match kind:
+            case Kind.GATHER:
+                return Work((half or layout.padded[0]) * COPY_COST, 2 if half else 1, half)
+            case Kind.OUTPUT | Kind.OUTPUT_ERROR:
+                return Work(layout.padded[layer] * ROW_PASSES_COST)
+            case Kind.CLIP:
+                return Work(layout.lanes * COPY_COST, extent=layout.offsets[-1] // layout.lanes)
+            case Kind.FORWARD:
+                return self._product_work(layer, sizes[layer - 1], half)
+            case Kind.PROPAGATE:
+                work = self._product_work(layer - 1, sizes[layer], self._half_of_outputs(layer))
+                return work._replace(least_block=TRANSPOSITION_ROWS)
+        work, extent = self._over_panels(layer, half), max(half, sizes[layer - 1] + 1 - half)
+        per_row = 0 if kind == Kind.UPDATE else work.cost
+        return work._replace(extent=extent, cost=work.cost * FORMULA_COST, cost_per_row=per_row)
 
-        BP2 is cut by the layer's outputs, as the other operations are shared, so weights stay on their core.
-        """
-        if kind in (Kind.PROPAGATE, FINISH_PROPAGATE):
-            return round_up(self.architecture.sizes[layer] // 2, self.layout.lanes) * (
-                self.layout.panels(layer) > 1
-            )
-        reads_inputs = kind in (Kind.GATHER, Kind.FORWARD, Kind.GRADIENT, Kind.ACCUMULATE) and layer <= 1
-        return self.layout.half if reads_inputs and self.learns else 0
+    def _finishing_work(self, kind: Kind, layer: int) -> Work:
+        if kind == Kind.FORWARD:
+            return Work(self.layout.padded[layer] * ROW_PASSES_COST)
+        work = self._over_panels(layer - 1, 0)
+        return work._replace(cost=work.cost * FORMULA_COST, half=self._half_of_outputs(layer))
 
-    def _work(self, kind: int, layer: int) -> dict[str, int]:
-        layout, sizes, half = self.layout, self.architecture.sizes, self.cut(kind, layer)
-        halves = 2 if half and kind != FINISH_PROPAGATE else 1
-        work = {"half": half, "panels": halves, "shortfall": 0, "least_block": 4 * TILE_ROWS, "least_rows": 0}
-        if kind == Kind.GATHER:
-            return work | {"cost": (half or layout.padded[0]) * COPY_COST}
-        if kind in (FINISH_FORWARD, Kind.OUTPUT, Kind.OUTPUT_ERROR):
-            return work | {"cost": layout.padded[layer] * 4 * FORMULA_COST}
-        if kind == Kind.CLIP:
-            return work | {"extent": layout.offsets[-1] // layout.lanes, "cost": layout.lanes * COPY_COST}
-        side = layer - 1 if kind in (Kind.PROPAGATE, FINISH_PROPAGATE) else layer
-        width = layout.padded[side] // layout.panels(side)
-        work["panels"] *= layout.panels(side)
-        work["shortfall"] = (
-            -layout.padded[side] % layout.panel * 64 // layout.panel * (halves == 1 < work["panels"])
-        )
-        work["least_rows"] = PANEL_SHARING_ROWS if self.learns and work["panels"] == 1 else 0
-        if kind == FINISH_PROPAGATE:
-            return work | {"cost": width * FORMULA_COST}
-        if kind in (Kind.FORWARD, Kind.PROPAGATE):
-            depth = half or sizes[layer if kind == Kind.PROPAGATE else layer - 1]
-            work["least_block"] = TRANSPOSITION_ROWS if kind == Kind.PROPAGATE else work["least_block"]
-            return work | {"cost": width * (depth + COPY_COST), "base_cost": width * depth * LOAD_COST}
-        extent = max(half, sizes[layer - 1] + 1 - half)
-        return work | {
-            "extent": extent,
-            "cost": width * FORMULA_COST,
-            "cost_per_row": width * (kind != Kind.UPDATE),
-        }
+    def _half_of_outputs(self, layer: int) -> int:
+        """BP2 is cut by the layer's outputs, as its other operations are, so weights stay on their core."""
+        middle = round_up(self.architecture.sizes[layer] // 2, self.layout.lanes)
+        return middle if self.layout.panels(layer) > 1 else 0
+
+    def _product_work(self, layer: int, depth: int, half: int) -> Work:
+        work, depth = self._over_panels(layer, half), half or depth
+        return work._replace(cost=work.cost * (depth + COPY_COST), base_cost=work.cost * depth * LOAD_COST)
+
+    def _over_panels(self, layer: int, half: int) -> Work:
+        """One multiply-add for each of the layer's units, in each half if it is cut in two."""
+        layout, panels = self.layout, self.layout.panels(layer)
+        work = Work(layout.padded[layer] // panels, 2 * panels if half else panels, half)
+        if work.panels == 1:
+            return work._replace(least_rows=PANEL_SHARING_ROWS if self.learns else 0)
+        unused = panels * layout.panel - layout.padded[layer]
+        return work if half else work._replace(shortfall=64 * unused // layout.panel)

@@ -51,7 +51,7 @@ def operation_struct(real: Any = types.float32, stored: Any = types.float32) -> 
         base_cost=whole,  # of one panel, however short the extent
         least_block=whole,
         least_rows=whole,  # with fewer in the step, one thread does it all
-        half=whole,  # where its sums are cut in two (see `Planner.cut`), or 0
+        half=whole,  # where its sums are cut in two (see `Layout` and `Planner`), or 0
         half_gap=whole,  # added to the place in A_0 of every input from there on
         # The layer. Rows of its input side lie `in_stride` apart, and of its output side `stride`.
         layer=whole,
