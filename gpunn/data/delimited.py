@@ -20,7 +20,7 @@ from gpunn.data.spelling import Spelling, evident_mark, is_gap, match_number
 from gpunn.data.table import Cells, Column, Table, check_width, column_names
 
 SEPARATORS = ("\t", ";", "|", ",", " ")  # a tie goes to the one less likely to be part of a cell
-BLOCK_CHARACTERS = 1 << 24
+BLOCK_CHARACTERS = 1 << 23  # parsing takes some forty times this in memory
 MAX_LINE = 2_000_000  # DuckDB's own limit
 LONG_LINE = f"it has a row of more than {MAX_LINE:,} characters, or a quote that is not closed"
 HEAD_CHARACTERS = 1 << 20

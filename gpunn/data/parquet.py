@@ -10,7 +10,7 @@ from gpunn.data.queries import connection, file_literal, text_column
 from gpunn.data.spelling import Spelling
 from gpunn.data.table import Column, Table, column_names
 
-CHUNK_CELLS = 1 << 22
+CHUNK_CELLS = 1 << 21
 CONVERSIONS = {
     r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|FLOAT|DOUBLE|DECIMAL\([\d,]+\)": "{}::double",
     r"DATE|TIMESTAMP[\w ]*": "make_timestamp(epoch_us({}))",

@@ -261,15 +261,19 @@ class Model:
 
     def evaluate_parts(self, parts: Iterable[tuple[Any, Any]]) -> Report:
         """As `evaluate`, over data that comes as a series of (X, y)."""
-        targets, actual, predicted = self.preprocessing.targets, [], []
-        for given, y in parts:
-            X = opened(given)
-            if y is None and is_table(X):
-                X, y = self.with_own_names(as_table(X)), targets.names
-            x, answers = separate(X, y, self.options)
-            actual.append(targets.read(answers, allow_unknown=True))
-            predicted.append(self.outputs(x, targets.decide))
-        return judge(targets, np.concatenate(actual), np.concatenate(predicted))
+        pairs = [self._actual_and_predicted(opened(X), y) for X, y in parts]
+        actual, predicted = (np.concatenate([pair[side] for pair in pairs]) for side in (0, 1))
+        del pairs  # judging many rows needs the room
+        return judge(self.preprocessing.targets, actual, predicted)
+
+    def _actual_and_predicted(self, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
+        targets = self.preprocessing.targets
+        if y is None and is_table(X):
+            X, y = self.with_own_names(as_table(X)), targets.names
+        x, answers = separate(X, y, self.options)
+        actual = targets.read(answers, allow_unknown=True)
+        del answers
+        return actual, self.outputs(x, lambda outputs: targets.decide(outputs).astype(actual.dtype))
 
     def with_own_names(self, table: Table) -> Table:
         """The table with the names that its columns, and the targets among them, had in training."""
