@@ -10,6 +10,7 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from workloads import WORKLOADS
 
@@ -54,8 +55,12 @@ def check_study(data: str, target: str, device: str, budget: float) -> None:
         # `Network` does not scale, so the rate is one that raw pixels cannot upset.
         arguments = {"batch_size": result.batch_size, "optimizer": replace(settings.optimizer, lr=1e-6)}
         epochs = max(1, round(0.2 * result.samples_per_second / study.rows))
-        fit = seconds_of(lambda: network.fit(train.x, y, epochs, dropout=settings.dropout, **arguments))  # noqa: B023
-        shares.append(result.samples_per_second / (epochs * study.rows / fit))
+        # Timed again beside `fit`, since a shared machine's speed drifts over the minute of a study.
+        (again,) = study_problems(
+            [problem], model.options, Clock(budget), [result.batch_size], None, True
+        ).results
+        fit = seconds_of(partial(network.fit, train.x, y, epochs, dropout=settings.dropout, **arguments))
+        shares.append(again.samples_per_second / (epochs * study.rows / fit))
         epoch_seconds[result.batch_size] = fit / epochs
     print(f"Reported throughput is {min(shares):.2f} to {max(shares):.2f} times that of Network.fit.")
 

@@ -17,6 +17,7 @@ from gpunn.storage import Contents
 from gpunn.streaming import HostRows, blocks
 
 BLOCK_CELLS = 1 << 18
+LEAST_PIXELS = 48
 SAMPLE_CELLS, LEAST_SAMPLE_ROWS = 1 << 23, 1 << 13  # enough for a mean and a spread
 
 
@@ -91,6 +92,11 @@ def _scaling(x: Array | HostRows, weights: np.ndarray | None) -> Scaling:
         most = np.maximum(most, to_host(block.max(axis=0)), dtype=np.float64)
     constant = most == least
     span = np.where(constant, 1, most - least)
+    lit = span[~constant]
+    if not pixels and len(lit) >= LEAST_PIXELS and not least.any() and np.median(lit) >= 0.9 * lit.max():
+        return Scaling(
+            least, 1 / span
+        )  # flattened images, or flags: a seldom lit column must not be made loud
     if len(x) > rows:
         picked = np.sort(np.random.default_rng(0).choice(len(x), rows, replace=False))
         x, weights = x[picked], None if weights is None else weights[picked]

@@ -16,7 +16,7 @@ from gpunn.tuning.search import Candidate, Trial, ladder, next_trials
 from gpunn.tuning.sweep import Group, Member
 
 REFERENCE_SHARE = 0.15  # of the budget, at most
-TARGET_SLACK = 0.05  # the default target allows this much more error than the best score has
+TARGET_SLACK = 0.1  # the default target allows this much more error than the best score has
 
 
 class Race:
@@ -87,7 +87,7 @@ class Race:
             noise = error * math.sqrt(2 / self.judged_rows)
         if self.asked_target is not None:
             return self.asked_target, noise / 2
-        return math.floor(1e4 * (best - max(TARGET_SLACK * error, noise))) / 1e4, noise / 2
+        return math.floor(1e4 * (best - max(TARGET_SLACK * error, 2 * noise))) / 1e4, noise / 2
 
     def _affordable(
         self, choices: list[tuple[Candidate, list[Trial]]]

@@ -5,11 +5,10 @@ judged by its score at the end. This module only decides; it trains nothing.
 """
 
 import math
+import statistics
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
-
-import numpy as np
 
 RATE_FACTOR = 2.0
 MOST_RATE_STEPS = 7  # up or down from the first guess
@@ -101,8 +100,10 @@ class Candidate:
 
 
 def _reliable(scores: list[float]) -> float:
-    """The score that about three seeds in four reach."""
-    return -math.inf if -math.inf in scores else float(np.quantile(scores, 0.25))
+    """The score that about five seeds in six reach."""
+    if -math.inf in scores or len(scores) == 1:
+        return min(scores)
+    return statistics.fmean(scores) - statistics.stdev(scores)
 
 
 def next_trials(

@@ -143,7 +143,8 @@ def test_fit_makes_no_second_copy_of_the_data(stored):
 TRAIN = """
     import logging, gpunn, numpy as np
     logging.basicConfig(); logging.getLogger("gpunn").setLevel("INFO")
-    gpunn.Network({sizes}, device="cpu").fit(np.ones((20_000, {sizes}[0]), "f4"), [0] * 20_000, 1, {batch_size})
+    net = gpunn.Network({sizes}, device="cpu")
+    net.fit(np.ones((20_000, {sizes}[0]), "f4"), [0] * 20_000, 1, {batch_size})
 """
 
 

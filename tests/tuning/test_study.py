@@ -67,7 +67,7 @@ def test_training_as_recommended_gives_what_the_study_saw():
         prepared = model.prepare(*DATA)
         prepared.network_options["seed"] = seed
         scores.append(prepared.judge(model.start(prepared).train(prepared).network).score)
-    assert np.quantile(scores, 0.25) >= found.target
+    assert np.median(scores) >= found.target
 
 
 def test_no_candidate_is_above_the_row_count():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from gpunn.architecture import Architecture
 from gpunn.backends.cpu import array_kernels
 from gpunn.backends.cpu.engine import CpuEngine
 from gpunn.backends.cpu.machine import INSTRUCTIONS, PROCESSOR
-from gpunn.backends.cpu.team import TEAM, core_count, thread_limit
+from gpunn.backends.cpu.team import TEAM, core_count, move_to_core, thread_limit
 from gpunn.backends.interface import Backend, Engine
 from gpunn.backends.operations import Job
 
@@ -34,5 +35,5 @@ class CpuBackend(Backend):
         if len(work) == 1:
             return super().run_many(work)
         # A thread each is quicker than sharing each step, so the team stays out of it.
-        with TEAM.reserved, ThreadPoolExecutor(thread_limit()) as pool:
+        with TEAM.reserved, ThreadPoolExecutor(thread_limit(), "gpunn", move_to_core, (count(),)) as pool:
             return list(pool.map(lambda pair: pair[0].run(pair[1]), work))

@@ -7,8 +7,12 @@ order: the number of threads never changes a bit of the result.
 """
 
 import atexit
+import ctypes
 import os
+import sys
 import threading
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -185,6 +189,18 @@ def thread_limit() -> int:
     return limit
 
 
+_current_core = ctypes.PyDLL(None).sched_getcpu if sys.platform == "linux" else None
+
+
+def move_to_core(turns: Iterator[int]) -> None:
+    """Start this thread on the next core, free to move on. Linux would leave new threads together."""
+    if _current_core:
+        cores = sorted(os.sched_getaffinity(0))
+        with suppress(OSError):
+            os.sched_setaffinity(0, [cores[next(turns) % len(cores)]])
+            os.sched_setaffinity(0, cores)
+
+
 class Team:
     """The process's workers. One caller has them at a time, and any other works alone meanwhile."""
 
@@ -196,6 +212,7 @@ class Team:
 
     def _start_afresh(self) -> None:
         self.reserved = threading.Lock()
+        self._placement = (-1, 0)
         self._workers: list[tuple[threading.Thread, threading.Lock]] = []
         self._words = aligned_zeros(FIRST_RANGE + MAX_THREADS * SPACING, np.dtype("i8"))
         self._results = np.zeros(MAX_TASKS)
@@ -212,12 +229,21 @@ class Team:
                 self._threads[0], self._words[STATE] = threads, BUSY
                 while len(self._workers) < threads - 1:
                     self._hire()
+                self._keep_off_this_core()
                 for _, alarm in self._workers[: threads - 1]:
                     if alarm.locked():
                         alarm.release()
                 return entry(self._address, compile_team()[0], *arguments)
             finally:
                 self._words[STATE] = IDLE
+
+    def _keep_off_this_core(self) -> None:
+        """Linux often wakes a thread on its waker's core, and can take many milliseconds to move it."""
+        if _current_core and (placement := (_current_core(), len(self._workers))) != self._placement:
+            self._placement, cores = placement, os.sched_getaffinity(0)
+            for thread, _ in self._workers:
+                with suppress(OSError):  # a sandbox may forbid it, which only costs time
+                    os.sched_setaffinity(thread.native_id or 0, cores - {placement[0]} or cores)
 
     def _hire(self) -> None:
         loop, alarm, number = compile_team()[1], threading.Lock(), len(self._workers) + 1
