@@ -37,14 +37,17 @@ class GradientCheck:
 
 
 def check_gradients(
-    net: Network, X: Any, y: Any, l2: float = 0.0, *, samples: int = 50, tolerance: float = 1e-6
+    net: Network, X: Any, y: Any, l2: float = 0.0, *, samples: int | None = None, tolerance: float = 1e-6
 ) -> GradientCheck:
     """Compare the gradient on `net`'s device with central differences of the NumPy cost, both in float64.
 
-    Up to `samples` weights and `samples` biases of each layer are tried. The network is not changed.
+    Up to `samples` weights and `samples` biases of each layer are tried: by default 50, or fewer beyond
+    three layers, since each needs passes through all of them. The network is not changed.
     """
     check_number("l2", l2)
-    check_integer("samples", samples)
+    samples = check_integer(
+        "samples", max(2, 150 // max(3, net.architecture.depth)) if samples is None else samples
+    )
     check_number("tolerance", tolerance, positive=True)
     architecture = replace(net.architecture, dtype=np.dtype("float64"), precision="full")
     point = net.engine.read(net.engine.parameters).astype(np.float64)

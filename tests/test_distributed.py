@@ -19,13 +19,14 @@ from tests.helpers import assert_close, flat, problem
 
 MPIEXEC = shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or shutil.which("mpiexec")
 pytestmark = pytest.mark.skipif(MPIEXEC is None, reason="mpiexec is not installed")
+ROOT = Path(__file__).parents[1]
 SIZES = [5, 70, 3]
 
 
-def mpiexec(ranks, *arguments):
+def mpiexec(ranks, *arguments, folder=ROOT):
     return subprocess.run(
         [MPIEXEC, "-n", str(ranks), sys.executable, *arguments],
-        cwd=Path(__file__).parents[1],
+        cwd=folder,
         env=os.environ | {"GPUNN_DEVICE": "cpu"},
         stdin=subprocess.DEVNULL,
         capture_output=True,

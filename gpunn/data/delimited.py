@@ -22,6 +22,11 @@ from gpunn.data.table import Cells, Column, Table, check_width, column_names
 SEPARATORS = ("\t", ";", "|", ",", " ")  # a tie goes to the one less likely to be part of a cell
 BLOCK_CHARACTERS = 1 << 23  # parsing takes some forty times this in memory
 MAX_LINE = 2_000_000  # DuckDB's own limit
+# The smallest buffer that holds a line, so that several threads share a block.
+CSV_OPTIONS = (
+    "auto_detect=false, header=false, strict_mode=true, "
+    f"buffer_size={MAX_LINE + 100_000}, max_line_size={MAX_LINE}"
+)
 LONG_LINE = f"it has a row of more than {MAX_LINE:,} characters, or a quote that is not closed"
 HEAD_CHARACTERS = 1 << 20
 HEAD_ROWS = 300
@@ -60,16 +65,18 @@ def read_delimited(
     separator = separator or _separator(head)
     dialect, skipped, notes = _dialect(head, separator, spelling, has_header)
     block, first_row = block[skipped:], 1
+    is_tidy = dialect.spelling.decimal == "." and separator != " " and dialect.longest == dialect.width
     with tempfile.TemporaryDirectory(prefix="gpunn-") as folder, connection() as database:
-        database.execute(
-            "pragma disable_optimizer"
-        )  # it has nothing to gain, and is quadratic in the columns
+        database.execute("pragma disable_optimizer")  # it gains nothing, and is quadratic in the columns
         while True:
             following = next(blocks, None)
             if following is None:
                 block, last_notes = _without_footer(block)
                 notes += last_notes
-            table = _parse(database, Path(folder, "block.csv"), block, dialect, first_row)
+            path = Path(folder, "block.csv")
+            table = _parse_tidy(database, path, block, dialect, first_row) if is_tidy else None
+            if table is None:
+                table, is_tidy = _parse(database, path, block, dialect, first_row), False
             yield replace(table, notes=notes + table.notes)
             if following is None:
                 return
@@ -178,6 +185,37 @@ def _without_footer(block: str) -> tuple[str, tuple[str, ...]]:
     return block[: block.find("\n", end) + 1], ()
 
 
+def _parse_tidy(database: Any, path: Path, block: str, dialect: Dialect, first_row: int) -> Table | None:
+    """As `_parse` but three times as fast, or None unless all rows are whole and all numbers plain."""
+    import duckdb
+
+    if '"' in block:
+        return None
+    path.write_bytes(block.encode())
+    types = ", ".join(
+        f"'c{p}': '{'double' if p in dialect.plain else 'varchar'}'" for p in range(dialect.width)
+    )
+    options = f"delim={literal(dialect.separator)}, quote='', new_line='\\n', columns={{{types}}}"
+    try:
+        fetched = database.execute(
+            f"from read_csv({file_literal(path)}, {CSV_OPTIONS}, {options})"
+        ).fetchnumpy()
+    except (duckdb.ConversionException, duckdb.InvalidInputException):
+        return None
+    rows, present = len(fetched["c0"]), [~np.ma.getmaskarray(fetched[f"c{p}"]) for p in dialect.plain]
+    if (
+        not present or rows != block.count("\n") or not np.any(present, axis=0).all()
+    ):  # some rows may be empty
+        return None
+    columns = {
+        name: np.ma.filled(fetched[f"c{p}"], np.nan) if p in dialect.plain else text_column(fetched[f"c{p}"])
+        for p, name in dialect.names.items()
+    }
+    return Table(
+        columns, np.arange(first_row, first_row + rows), dialect.named, dialect.spelling, from_file=True
+    )
+
+
 def _parse(database: Any, path: Path, block: str, dialect: Dialect, first_row: int) -> Table:
     import duckdb
 
@@ -240,9 +278,9 @@ def _query(path: Path, dialect: Dialect, parallel: bool) -> str:
     ]
     types = ", ".join(f"'c{position}': 'varchar'" for position in range(dialect.longest + 1))
     source = (  # with this nullstr an empty cell is '', and only one that is not there is null
-        f"read_csv({file_literal(path)}, auto_detect=false, header=false, null_padding=true, "
+        f"read_csv({file_literal(path)}, {CSV_OPTIONS}, null_padding=true, "
         f"""delim={literal(dialect.separator)}, quote='"', escape='{dialect.escape}', new_line='\\n', """
-        f"nullstr=chr(10), strict_mode=true, parallel={parallel}, columns={{{types}}})"
+        f"nullstr=chr(10), parallel={parallel}, columns={{{types}}})"
     )
     return f"select {', '.join(selected)} from (select {', '.join(['*', *conversions])} from {source})"
 

@@ -91,7 +91,7 @@ def open_table(path: PathLike, options: ReadOptions) -> Table:
 
 def encode(encoder: Any, x: Any, dtype: np.dtype) -> Any:
     """The inputs for training. Those of a large file are memory-mapped, for `gpunn.streaming` to read."""
-    many = isinstance(x, Table) and x.from_file and len(x) * encoder.width * dtype.itemsize > MEMORY_BYTES
+    many = isinstance(x, Table) and x.from_file and len(x) * encoder.width * dtype.itemsize > 4 * MEMORY_BYTES
     if not (many or isinstance(x, LargeTable)):
         return encoder.encode(x, dtype, warn=False)
     with scratch_file("encoding this table") as file:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from itertools import chain
 from typing import Any
@@ -21,6 +22,7 @@ from gpunn.data.fields import (
     is_identifier,
     measured_field,
 )
+from gpunn.data.queries import SETTINGS
 from gpunn.data.ramps import DATE_CHANNELS, Ramps, date_channels, date_ramps, number_ramps
 from gpunn.data.spelling import name_key
 from gpunn.data.table import Cells, Table, as_table, empty_cells, listed
@@ -33,6 +35,7 @@ MAX_STEPS = 32
 STEP_INPUTS = 192  # short ramps in all
 STEP_CELLS = 1 << 26
 BLOCK_CELLS = 1 << 16  # are encoded at a time, to stay in the cache
+THREADED_BLOCKS = 32
 PART_CELLS = 1 << 23
 FEW_ROWS = 8
 REACH = 3  # how many times its training range a number is followed beyond that range
@@ -136,17 +139,24 @@ class TableEncoder:
     def _expand(self, channels: np.ndarray, codes: np.ndarray, dtype: np.dtype) -> np.ndarray:
         n, ramps, flags = len(channels), len(self.ramps.channel), len(self.gappy)
         out, step = np.zeros((n, self.width), dtype), max(1, BLOCK_CELLS // self.width)
-        with np.errstate(over="ignore"):  # a huge value ends at the top of its ramp
-            for start in range(0, n, step):
-                block, inputs = channels[start : start + step], out[start : start + step]
-                gaps = np.isnan(block)
+
+        def fill(start: int) -> None:
+            block, inputs = np.ascontiguousarray(channels[start : start + step]), out[start : start + step]
+            gaps = np.isnan(block)
+            with np.errstate(over="ignore"):  # a huge value ends at the top of its ramp
                 self.ramps.apply(np.where(gaps, self.fill, block), inputs[:, :ramps])
-                if flags:
-                    inputs[:, ramps : ramps + flags] = gaps[:, self.gappy]
-                if self.categories:
-                    levels = codes[start : start + step]
-                    places = levels + self.offsets + np.arange(0, inputs.size, self.width)[:, None]
-                    inputs.reshape(-1)[places[levels >= 0]] = 1
+            if flags:
+                inputs[:, ramps : ramps + flags] = gaps[:, self.gappy]
+            if self.categories:
+                levels = codes[start : start + step]
+                places = levels + self.offsets + np.arange(0, inputs.size, self.width)[:, None]
+                inputs.reshape(-1)[places[levels >= 0]] = 1
+
+        if n <= THREADED_BLOCKS * step:
+            list(map(fill, range(0, n, step)))
+        else:
+            with ThreadPoolExecutor(SETTINGS["threads"]) as pool:
+                list(pool.map(fill, range(0, n, step)))
         return out
 
     def _read(self, table: Table, warn: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -163,7 +173,8 @@ class TableEncoder:
         if warn and lacks:
             message = f"{'; '.join(lacks[:12])}. Those rows are predicted from their other columns"
             warnings.warn(message, UnfamiliarDataWarning, stacklevel=6)
-        return np.column_stack(parts) if parts else np.empty((len(table), 0)), codes.T
+        # Column by column, since stacking them row by row strides through memory.
+        return np.vstack([np.empty((0, len(table))), *(part.T for part in parts)]).T, codes.T
 
     def _read_few(self, X: Any) -> tuple[np.ndarray, np.ndarray] | None:
         """`_read` without its cost for each column, for a few rows of finite numbers and known levels."""
