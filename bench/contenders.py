@@ -33,6 +33,9 @@ class Contender(ABC):
     @abstractmethod
     def epoch(self, shuffle: bool = True) -> float: ...
 
+    def epochs(self, count: int) -> float:
+        return [self.epoch() for _ in range(count)][-1]
+
     @abstractmethod
     def forward(self, X: Any) -> Any:
         """Class probabilities of a placed array."""
@@ -54,6 +57,10 @@ class Gpunn(Contender):
     def epoch(self, shuffle: bool = True) -> float:
         optimizer = self.workload.gpunn_optimizer()
         return self.net.fit(self.X, self.y, 1, self.workload.batch_size, optimizer, shuffle=shuffle).loss[0]
+
+    def epochs(self, count: int) -> float:
+        optimizer = self.workload.gpunn_optimizer()
+        return self.net.fit(self.X, self.y, count, self.workload.batch_size, optimizer).loss[-1]
 
     def forward(self, X: Any) -> Any:
         return self.net.forward(X)

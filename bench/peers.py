@@ -1,6 +1,6 @@
 """gpunn's CPU backend beside JAX, PyTorch and scikit-learn, in one run.
 
-    python bench/peers.py [fit] [random] [forward] [row] [sigmoid] [strain] [start] [--json FILE]
+    python bench/peers.py [fit] [epochs] [random] [forward] [row] [sigmoid] [strain] [start] [--json FILE]
 
 Each contender has a process of its own, and only one runs at a time. Its result is checked against float64
 before it is timed. Rounds are interleaved, and each figure is the median over them.
@@ -19,6 +19,7 @@ import timeit
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from multiprocessing import get_context
 from pathlib import Path
@@ -105,14 +106,14 @@ def reference(workload: Workload) -> gpunn.Network:
     return workload.network("numpy", dtype="float64")
 
 
-def fitting(kind: type[Contender], workload: Workload) -> Callable[[], Any]:
+def fitting(kind: type[Contender], workload: Workload, epochs: int = 1) -> Callable[[], Any]:
     X, y = workload.data()
     short = replace(workload, rows=CHECK_STEPS * workload.batch_size)
     sample = X[: short.rows], y[: short.rows]
     expected = reference(short).fit(*sample, 2, short.batch_size, short.gpunn_optimizer(), shuffle=False).loss
     checked = kind(short, *sample)
     require_close(kind.name, [checked.epoch(shuffle=False) for _ in expected], expected, 1e-3)
-    return kind(workload, X, y).epoch
+    return partial(kind(workload, X, y).epochs, epochs)
 
 
 def forwarding(kind: type[Contender], workload: Workload, rows: int) -> Callable[[], Any]:
@@ -188,6 +189,14 @@ def fit_part(arena: Arena, options: argparse.Namespace) -> list[dict[str, Any]]:
     share = WORKLOADS["wide"].flops / (rows[-1]["microseconds"]["gpunn"] * 1e-6) / peak
     print(f"fit, wide: {share:.0%} of the BLAS peak, {peak / 1e9:.0f} GFLOP/s")
     return [*rows, {"title": "share of the BLAS peak", "share": share, "peak": peak}]
+
+
+def epochs_part(arena: Arena, options: argparse.Namespace) -> list[dict[str, Any]]:
+    """As users train: `fit` checks the data once, and not for each epoch."""
+    return [
+        report(f"fit, five epochs, {name}", arena.race(everyone(fitting, w, 5)), 5 * w.steps)
+        for name, w in list(WORKLOADS.items())[:3]
+    ]
 
 
 def random_part(arena: Arena, options: argparse.Namespace) -> list[dict[str, Any]]:
@@ -276,6 +285,7 @@ def start_part(arena: Arena, options: argparse.Namespace) -> list[dict[str, Any]
 
 PARTS = {
     "fit": fit_part,
+    "epochs": epochs_part,
     "random": random_part,
     "forward": forward_part,
     "row": row_part,
@@ -293,7 +303,11 @@ if __name__ == "__main__":
     options = parser.parse_args()
     PEERS = {name: PEERS[name] for name in options.peers}
     libraries = {name: version(name) for name in ("gpunn", "numpy", "numba", "jax", "torch", "scikit-learn")}
-    results: dict[str, Any] = {"machine": gpunn.get_backend("cpu").description, "versions": libraries}
+    results: dict[str, Any] = {
+        "seed": options.seed,
+        "machine": gpunn.get_backend("cpu").description,
+        "versions": libraries,
+    }
     print(results)
     arena = Arena()
     for part in options.parts:

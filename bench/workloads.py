@@ -8,7 +8,7 @@ import numpy as np
 import gpunn
 
 ACTIVATIONS = ("sigmoid", "tanh", "relu", "leaky_relu")
-RATES = {"sgd": 0.05, "momentum": 0.01, "adam": 1e-3}
+RATES = {"sgd": 0.05, "momentum": 0.003, "adam": 1e-3}
 MOMENTUM = 0.9
 
 
@@ -30,7 +30,7 @@ class Workload:
 
     @property
     def rate(self) -> float:
-        return RATES[self.optimizer]
+        return RATES[self.optimizer] * min(1, self.batch_size / 10) ** 2  # tiny batches would diverge
 
     @property
     def steps(self) -> int:

@@ -100,7 +100,7 @@ class Candidate:
 
 
 def _reliable(scores: list[float]) -> float:
-    """The score that about five seeds in six reach."""
+    """A score that most seeds reach."""
     if -math.inf in scores or len(scores) == 1:
         return min(scores)
     return statistics.fmean(scores) - statistics.stdev(scores)
