@@ -111,7 +111,7 @@ def _train_command(data: str, options: dict[str, Any]) -> str:
 
 
 def _draw(path: Path, study: Study) -> None:
-    from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+    from matplotlib.ticker import FuncFormatter
 
     charts = [("samples_per_second", "Throughput", "samples a second")]
     if any(result.seconds_to_target for result in study.results):
@@ -130,10 +130,9 @@ def _draw(path: Path, study: Study) -> None:
             if absent := sorted(set(batch_sizes) - {r.batch_size for r in study.results if getattr(r, name)}):
                 top = axes.get_xaxis_transform()
                 axes.plot(absent, [0.97] * len(absent), "x", color="grey", transform=top, label="not reached")
-            axes.set(title=title, xlabel="batch size", ylabel=unit, xscale="log", yscale="log")
+            axes.set(title=title, xlabel="batch size", ylabel=unit, xscale="log")
+            axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
             axes.set_xticks(batch_sizes, list(map(str, batch_sizes)), fontsize=9)
             axes.set_xticks([], minor=True)
-            axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
             axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
-            axes.yaxis.set_minor_formatter(NullFormatter())
             axes.legend(frameon=False)
