@@ -2,6 +2,7 @@
 
 import tracemalloc
 
+import duckdb
 import numpy as np
 import pandas as pd
 import pytest
@@ -72,7 +73,8 @@ def test_an_npy_finds_its_targets_and_is_split_without_being_read(run, monkeypat
 @pytest.mark.parametrize("kind", ["csv", "parquet"])
 def test_a_large_sorted_table_trains_predicts_and_scores(run, monkeypatch, kind):
     frame, name = sorted_frame(), f"sorted.{kind}"
-    getattr(frame, f"to_{kind}")(name, index=False)
+    frame.to_csv("sorted.csv", index=False)
+    duckdb.read_csv("sorted.csv").write_parquet("sorted.parquet")  # pandas would need pyarrow
     make_large(monkeypatch, sample_rows=300)
     result = run("train", name, "--target", "kind", *QUICK, "--out", "model")
     assert result.json["score"] > 0.95
