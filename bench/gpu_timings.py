@@ -151,9 +151,9 @@ class Parts:
         if isinstance(contender, Gpunn):
             net = contender.net
             settings = Settings(workload.batch_size, workload.gpunn_optimizer())
-            result["way"] = net.engine.way(
-                net.trainer(net.dataset(contender.X, contender.y), settings).next_job()
-            )
+            trainer = net.trainer(net.dataset(contender.X, contender.y), settings)
+            trainer.begin_epoch()
+            result["way"] = net.engine.way(trainer.next_job())
         return result
 
 
